@@ -1,0 +1,46 @@
+"""Data-parallel training for TensorFlow and Keras 3 on Horovod and MPI.
+
+Names load on first use, so that importing the package does not import TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hvdtrain.parallel.broadcast import broadcast_variables as broadcast_variables
+    from hvdtrain.parallel.optimizer import DistributedOptimizer as DistributedOptimizer
+    from hvdtrain.runtime.control import on_chief as on_chief
+    from hvdtrain.runtime.errors import InputError as InputError
+    from hvdtrain.parallel.join import init as init
+    from hvdtrain.runtime.world import World as World
+    from hvdtrain.training.batch import Batch as Batch
+    from hvdtrain.training.evaluate import evaluate as evaluate
+    from hvdtrain.training.fit import fit as fit
+    from hvdtrain.training.loop import Loop as Loop
+    from hvdtrain.training.predict import predict as predict
+
+_HOMES = {
+    "Batch": "training.batch",
+    "DistributedOptimizer": "parallel.optimizer",
+    "InputError": "runtime.errors",
+    "Loop": "training.loop",
+    "World": "runtime.world",
+    "broadcast_variables": "parallel.broadcast",
+    "evaluate": "training.evaluate",
+    "fit": "training.fit",
+    "init": "parallel.join",
+    "on_chief": "runtime.control",
+    "predict": "training.predict",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hvdtrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"hvdtrain.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Processes and machines: the world, placement, launchers, failure and the Horovod build."""

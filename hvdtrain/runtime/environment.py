@@ -1,0 +1,121 @@
+"""The one place where environment variables are read and written."""
+
+import os
+import re
+import sysconfig
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+_YIELD = "OMPI_MCA_mpi_yield_when_idle"
+
+_DEFAULTS = {
+    "KERAS_BACKEND": "tensorflow",
+    # TensorFlow picks oneDNN by itself only on the newest CPUs, though older ones gain as much.
+    "TF_ENABLE_ONEDNN_OPTS": "1",
+    # Otherwise Horovod's background thread spins inside MPI, on the core that should be training.
+    _YIELD: "1",
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a launcher told this process about its job."""
+
+    launcher: str
+    rank: int
+    size: int | None
+
+
+def launch(variables: Mapping[str, str] = os.environ) -> Launch | None:
+    """The job that this process was started in, or None under plain `python`."""
+    # A batch script has SLURM_PROCID too, but only a step started by srun has SLURM_STEP_NUM_TASKS.
+    for launcher, marker, rank, size in (
+        ("mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        ("srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+        ("mpiexec", "PMI_SIZE", "PMI_RANK", "PMI_SIZE"),
+        ("a PMIx launcher", "PMIX_RANK", "PMIX_RANK", ""),
+    ):
+        if marker in variables:
+            count = int(variables[size]) if size else None
+            if launcher == "srun" and count == 1:
+                # The shell of `srun --pty bash`: a place to launch from, not a job of its own.
+                return None
+            return Launch(launcher, int(variables.get(rank, 0)), count)
+    return None
+
+
+def missing_defaults(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Our settings, less those that the user has made."""
+    missing = {name: value for name, value in _DEFAULTS.items() if name not in variables}
+    if _open_mpi_file_sets("mpi_yield_when_idle", variables):
+        missing.pop(_YIELD, None)
+    return missing
+
+
+def _open_mpi_file_sets(parameter: str, variables: Mapping[str, str]) -> bool:
+    # A variable would outrank the user's own parameter file.
+    try:
+        text = (Path(variables["HOME"]) / ".openmpi" / "mca-params.conf").read_text(errors="replace")
+    except (KeyError, OSError):
+        return False
+    return re.search(rf"^\s*{parameter}\s*=", text, re.MULTILINE) is not None
+
+
+def apply_defaults() -> dict[str, str]:
+    """Make our settings in this process, and return those that were not made before."""
+    missing = missing_defaults()
+    os.environ.update(missing)
+    return missing
+
+
+def wants_startup_log() -> bool:
+    """Whether the user asked TensorFlow for its informational messages."""
+    return os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0"
+
+
+def sets_threads(kind: str) -> bool:
+    """Whether the user chose the size of TensorFlow's `INTRA` or `INTER` thread pool."""
+    return f"TF_NUM_{kind}OP_THREADS" in os.environ
+
+
+def scripts_folder() -> Path:
+    """Where this Python installs programs. It is not on PATH unless the environment was activated."""
+    return Path(sysconfig.get_path("scripts"))
+
+
+def search_path() -> list[Path]:
+    return [Path(entry) for entry in os.environ.get("PATH", os.defpath).split(os.pathsep) if entry]
+
+
+def cxx_compiler() -> str:
+    return os.environ.get("CXX", "").partition(" ")[0] or "c++"
+
+
+def for_ranks() -> dict[str, str]:
+    """The environment to give a launcher."""
+    return {"HOME": str(Path.home()), **os.environ, **missing_defaults()}
+
+
+def forwarded_names() -> list[str]:
+    """The variables that ranks on other hosts need as well."""
+    return sorted(name for name in _DEFAULTS if name in for_ranks())
+
+
+def for_build(first_on_path: list[Path], jobs: int) -> dict[str, str]:
+    """The environment in which Horovod is compiled: for TensorFlow and MPI, and nothing else."""
+    inherited = {k: v for k, v in os.environ.items() if not re.match(r"MAKEFLAGS|MFLAGS|MAKELEVEL", k)}
+    return {
+        **inherited,
+        **missing_defaults(),
+        "PATH": os.pathsep.join(map(str, [*first_on_path, *search_path()])),
+        "MAKEFLAGS": f"-j{jobs}",
+        "HOROVOD_WITH_TENSORFLOW": "1",
+        "HOROVOD_WITH_MPI": "1",
+        "HOROVOD_WITHOUT_PYTORCH": "1",
+        "HOROVOD_WITHOUT_MXNET": "1",
+        "HOROVOD_WITHOUT_GLOO": "1",
+        # CMake 4 refuses the old minimum versions that Horovod's bundled libraries declare.
+        "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
+    }

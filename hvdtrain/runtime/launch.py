@@ -1,0 +1,31 @@
+"""Starting a command on several ranks of this machine."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from hvdtrain.runtime import environment, horovod_build, mpi_library
+
+
+def command(ranks: int, program: Sequence[str]) -> list[str]:
+    """The `mpirun` command line that runs `program` on `ranks` ranks."""
+    options = []
+    if mpi_library.loaded_release().startswith("Open MPI"):
+        # Ranks share out the cores themselves; Open MPI would bind each to one. `--quiet` drops the
+        # banners that would bury a rank's own error.
+        options = ["--bind-to", "none", "--map-by", "slot", "--oversubscribe", "--quiet"]
+        if os.geteuid() == 0:
+            options.append("--allow-run-as-root")
+        for name in environment.forwarded_names():
+            options += ["-x", name]
+    return [str(mpi_library.launcher()), "-np", str(ranks), *options, *program]
+
+
+def become(ranks: int, program: Sequence[str]) -> NoReturn:
+    """Replace this process with the launcher, which then gets its signals and gives its exit status."""
+    horovod_build.ensure()
+    arguments = command(ranks, program)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os.execve(arguments[0], arguments, environment.for_ranks())

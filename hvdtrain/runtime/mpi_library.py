@@ -1,0 +1,91 @@
+"""Finding the MPI that Horovod is built with and that starts the ranks."""
+
+import importlib
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.runtime import environment
+from hvdtrain.runtime.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """The compiler wrapper and the launcher of one MPI installation."""
+
+    compiler: Path
+    launcher: Path
+
+    def banner(self) -> str:
+        result = subprocess.run(
+            [self.launcher, "--version"], capture_output=True, text=True, env=environment.for_ranks()
+        )
+        return result.stdout + result.stderr
+
+
+def _toolchain_in(folder: Path) -> Toolchain | None:
+    compiler = shutil.which("mpicxx", path=folder)
+    launcher = shutil.which("mpirun", path=folder) or shutil.which("mpiexec", path=folder)
+    return Toolchain(Path(compiler), Path(launcher)) if compiler and launcher else None
+
+
+def bundled() -> Toolchain | None:
+    """An MPI installed inside this Python environment, from a wheel or by conda."""
+    return _toolchain_in(environment.scripts_folder())
+
+
+def system() -> Toolchain | None:
+    """The first MPI on PATH that belongs to no virtual environment and can compile."""
+    for folder in environment.search_path():
+        found = None if (folder.parent / "pyvenv.cfg").exists() else _toolchain_in(folder)
+        # Debian ships the wrapper with the launcher, and the headers in a package of their own.
+        if found and _finds_header(found.compiler):
+            return found
+    return None
+
+
+def _finds_header(compiler: Path) -> bool:
+    command = [str(compiler), "-x", "c++", "-fsyntax-only", "-"]
+    return subprocess.run(command, input=b"#include <mpi.h>\n", capture_output=True).returncode == 0
+
+
+def launcher() -> Path:
+    """The `mpirun` that matches the library mpi4py loads, which prefers a bundled one."""
+    if found := bundled():
+        return found.launcher
+    if program := shutil.which("mpirun") or shutil.which("mpiexec"):
+        return Path(program)
+    raise SetupError("no mpirun was found; load your site's MPI module, or run `hvdtrain setup` to get one")
+
+
+def load() -> Any:
+    """Import `mpi4py.MPI` without starting MPI."""
+    import mpi4py
+
+    mpi4py.rc.initialize = False
+    mpi4py.rc.finalize = False
+    try:
+        return importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise SetupError(
+            f"mpi4py found no MPI library ({reason}); load your site's MPI module, or run `hvdtrain setup`"
+        ) from None
+
+
+def release(banner: str) -> str:
+    """Vendor and release in an MPI's description of itself, such as `Open MPI 4.1`.
+
+    The patch level is left out: it keeps the binary interface, and changes with system updates.
+    """
+    names = {"Open MPI": "Open MPI|OpenRTE", "Intel MPI": r"Intel\(R\) MPI", "MPICH": "MPICH|HYDRA"}
+    vendor = next((name for name, pattern in names.items() if re.search(pattern, banner)), "MPI")
+    number = re.search(r"\d+\.\d+", banner)
+    return f"{vendor} {number.group() if number else 'of unknown version'}"
+
+
+def loaded_release() -> str:
+    return release(load().Get_library_version())

@@ -1,0 +1,1 @@
+"""Published models, trained through the public interface alone."""

@@ -1,0 +1,1 @@
+"""A convolutional classifier for MNIST and data sets in its format."""
