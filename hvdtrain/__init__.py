@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hvdtrain.parallel.broadcast import broadcast_variables as broadcast_variables
+    from hvdtrain.parallel.join import init as init
     from hvdtrain.parallel.optimizer import DistributedOptimizer as DistributedOptimizer
     from hvdtrain.runtime.control import on_chief as on_chief
     from hvdtrain.runtime.errors import InputError as InputError
-    from hvdtrain.parallel.join import init as init
     from hvdtrain.runtime.world import World as World
     from hvdtrain.training.batch import Batch as Batch
     from hvdtrain.training.evaluate import evaluate as evaluate

@@ -106,9 +106,7 @@ def check_prerequisites() -> None:
 def check_hash(archive: Path) -> None:
     found = hashlib.sha256(archive.read_bytes()).hexdigest()
     if found != horovod_patches.SHA256:
-        raise SetupError(
-            f"{archive.name} has SHA-256 {found}, not {horovod_patches.SHA256}; check your package index"
-        )
+        raise SetupError(f"{archive.name} has SHA-256 {found}, not {horovod_patches.SHA256}; check your package index")
 
 
 class _Build:

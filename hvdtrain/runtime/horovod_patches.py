@@ -36,7 +36,9 @@ PATCHES = (
     ),
     # Open MPI 5 reads these options only with two dashes; Open MPI 4 takes either form.
     Patch(
-        "horovod/runner/mpi_run.py", "['-bind-to none', '-map-by slot']", "['--bind-to none', '--map-by slot']"
+        "horovod/runner/mpi_run.py",
+        "['-bind-to none', '-map-by slot']",
+        "['--bind-to none', '--map-by slot']",
     ),
 )
 

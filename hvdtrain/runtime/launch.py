@@ -12,9 +12,8 @@ def command(ranks: int, program: Sequence[str]) -> list[str]:
     """The `mpirun` command line that runs `program` on `ranks` ranks."""
     options = []
     if mpi_library.loaded_release().startswith("Open MPI"):
-        # Ranks share out the cores themselves; Open MPI would bind each to one. `--quiet` drops the
-        # banners that would bury a rank's own error.
-        options = ["--bind-to", "none", "--map-by", "slot", "--oversubscribe", "--quiet"]
+        # Ranks share out the cores themselves; Open MPI would bind each to one.
+        options = ["--bind-to", "none", "--map-by", "slot", "--oversubscribe"]
         if os.geteuid() == 0:
             options.append("--allow-run-as-root")
         for name in environment.forwarded_names():

@@ -12,7 +12,7 @@ from hvdtrain.runtime import environment
 _GREETING = re.compile(
     rb"WARNING: All log messages before absl|I\d{4} |To enable the following instructions"
     # What the CUDA build says on a machine that has no GPU.
-    rb"|.*failed call to cuInit"
+    rb"|.*failed call to cuInit|=== Source Location Trace|.*/cuda_status\.cc|\s*$"
 )
 
 

@@ -16,7 +16,7 @@ def open_terminal() -> TextIO | None:
     # A launcher gives every rank a pseudo-terminal, wherever its own output goes. So its own is what counts.
     try:
         if environment.launch() is None:
-            return open(sys.stdout.fileno(), "w", closefd=False) if sys.stdout.isatty() else None  # noqa: PTH123
+            return open(sys.stdout.fileno(), "w", closefd=False) if sys.stdout.isatty() else None
         for ancestor in psutil.Process().parents():
             if ancestor.name().startswith(_LAUNCHERS):
                 device = Path(f"/proc/{ancestor.pid}/fd/1").readlink()

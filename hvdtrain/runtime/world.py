@@ -53,9 +53,8 @@ def current() -> World:
     return _world
 
 
-def adopt_seed(seed: int) -> bool:
-    """Continue under a checkpoint's seed, unless the user chose another. Says whether `seed` now holds."""
+def adopt_seed(seed: int) -> None:
+    """Continue under a checkpoint's seed, unless the user chose another."""
     if _seed_was_drawn:
         # In place, because the user holds this object and the seed was not known when it was made.
         object.__setattr__(current(), "seed", seed)
-    return current().seed == seed

@@ -1,0 +1,1 @@
+"""Arithmetic across ranks: collectives, the optimizer, loss terms and keyed randomness."""

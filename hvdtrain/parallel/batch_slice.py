@@ -1,0 +1,97 @@
+"""The part of the global batch that this rank is working on, as known to the code inside a step.
+
+A step computes what it would on one GPU: a loss that is a mean over its own examples. The global loss is
+then the mean over ranks weighted by their shares of the examples. The optimizer, the loss terms, the
+metrics and the random layers each look up the slice here.
+
+A rank with no examples is given one to work on, the filler, and has a share of zero.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import function_context
+
+from hvdtrain.parallel.patching import replaced
+from hvdtrain.runtime import world
+
+
+class Slice(NamedTuple):
+    """Whole numbers on the host, and scalar int64 tensors inside a step."""
+
+    seed: Any
+    clock: Any  # differs for every global batch that a model sees
+    start: Any  # the position of this rank's first example in the global batch
+    examples: Any  # on this rank
+    size: Any  # over all ranks
+    stride: Any = 1  # between the positions of neighbours; at 0 all examples draw the same numbers
+
+    def share(self) -> tf.Tensor:
+        return tf.cast(self.examples, tf.float32) / tf.cast(self.size, tf.float32)
+
+    def weight(self) -> tf.Tensor:
+        """The share relative to an equal one. It is exactly 1 when the batch divides evenly."""
+        return tf.cast(self.examples * world.current().size, tf.float32) / tf.cast(self.size, tf.float32)
+
+
+@dataclass
+class StepNotes:
+    """What the parts of one trace, or of one eager step, tell each other."""
+
+    weighted_by: set[int] = field(default_factory=set)  # ids of optimizers that weighted their loss
+    postponed: list[tuple[Any, list[Any], list[Any]]] | None = None  # if a list, `apply` only appends to it
+
+
+_thread = threading.local()
+
+
+@functools.cache
+def _variables() -> tuple[tf.Variable, tf.Variable]:
+    # Variables, because a user's own tf.function inside a step is traced once and serves later steps too.
+    with tf.init_scope():
+        numbers = tf.Variable(tf.ones(len(Slice._fields), tf.int64), trainable=False, name="batch_slice")
+        draws = tf.Variable(0, dtype=tf.int64, trainable=False, name="draws")
+    return numbers, draws
+
+
+def assign(numbers: tf.Tensor) -> None:
+    """Begin a step on the slice whose fields are the int64 vector `numbers`."""
+    held, draws = _variables()
+    held.assign(numbers, read_value=False)
+    draws.assign(0, read_value=False)
+
+
+def current() -> Slice:
+    return Slice(*tf.unstack(_variables()[0].read_value()))
+
+
+def next_draw() -> tf.Tensor:
+    """A number for each random draw of a step, counted as the step runs, so that loops count too."""
+    return tf.convert_to_tensor(_variables()[1].assign_add(1))
+
+
+def notes() -> StepNotes | None:
+    """The notes of the step that this thread is in, if it is in one."""
+    return getattr(_thread, "notes", None)
+
+
+@contextlib.contextmanager
+def inside_step(step_notes: StepNotes) -> Iterator[None]:
+    make_context = function_context.make_function_context
+
+    def make_step_context(*args: Any, **kwargs: Any) -> Any:
+        # A tf.function traced inside a step must not share that trace with calls from outside.
+        context = make_context(*args, **kwargs)
+        return context._replace(context=(context.context, "hvdtrain")) if notes() else context
+
+    outer, _thread.notes = notes(), step_notes
+    try:
+        with replaced(function_context, "make_function_context", make_step_context):
+            yield
+    finally:
+        _thread.notes = outer

@@ -1,0 +1,70 @@
+"""Giving every rank one rank's variables."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.parallel import buckets
+from hvdtrain.parallel.collectives import Exchange
+from hvdtrain.parallel.variables import first_difference, is_random_state, layout_of, variables_of
+from hvdtrain.runtime import control, world
+from hvdtrain.runtime.errors import InputError
+
+_BUCKET_BYTES = 32 * 2**20
+_CARRIED = (tf.uint8, tf.int8, tf.int32, tf.int64, tf.float16, tf.float32, tf.float64)
+
+
+def broadcast_variables(*objects: Any, root: int = 0) -> None:
+    """Overwrite the variables of models, optimizers and lists of variables with those of rank `root`.
+
+    Every rank must call, eagerly or in a `tf.function`. The state of random layers is left alone.
+    """
+    size = world.current().size
+    if not 0 <= root < size:
+        raise InputError(f"root is {root}, but the ranks are 0 to {size - 1}; choose one of those")
+    for thing in objects:
+        if isinstance(thing, keras.Layer) and not thing.built and not thing.weights:
+            raise InputError(f"{thing.name} has no weights to broadcast yet; build it, or call it on a batch, first")
+    if size == 1:
+        return
+    variables = [variable for variable in variables_of(*objects) if not is_random_state(variable)]
+    if tf.executing_eagerly():
+        require_same_layout(variables)
+    overwrite(variables, root)
+
+
+def require_same_layout(variables: Sequence[Any]) -> None:
+    """Raise on every rank unless all have variables of the same shapes and types. Every rank must call."""
+    own = layout_of(variables)
+    chiefs = control.share("a comparison of models", own)
+    for rank, difference in enumerate(control.collect("a comparison of models", first_difference(chiefs, own))):
+        if difference:
+            raise InputError(
+                f"the ranks' variables differ: where rank 0 has {difference[0]}, rank {rank} has {difference[1]}; "
+                "build the same model and optimizer on every rank"
+            )
+
+
+def overwrite(variables: Sequence[Any], root: int = 0) -> None:
+    """Broadcast exactly these variables. Every rank must call."""
+    wire = [_wire_type(tf.as_dtype(variable.dtype)) for variable in variables]
+    sizes = [math.prod(variable.shape) for variable in variables]
+    with Exchange("broadcast") as exchange:
+        for bucket in buckets.fill(zip(range(len(variables)), wire, sizes, strict=True), _BUCKET_BYTES):
+            flat = [tf.cast(tf.reshape(_stored(variables[i]), [-1]), wire[i]) for i in bucket]
+            received = exchange.broadcast(tf.concat(flat, 0), root)
+            for i, piece in zip(bucket, tf.split(received, [sizes[i] for i in bucket]), strict=True):
+                variables[i].assign(tf.reshape(tf.cast(piece, variables[i].dtype), variables[i].shape))
+
+
+def _stored(variable: Any) -> tf.Tensor:
+    return tf.convert_to_tensor(variable.value if isinstance(variable, keras.Variable) else variable)
+
+
+def _wire_type(dtype: tf.DType) -> tf.DType:
+    if dtype in _CARRIED:
+        return dtype
+    return tf.float32 if dtype.is_floating else tf.int64

@@ -1,0 +1,132 @@
+"""Keeping metrics global: after every step, each rank's states count every rank's examples."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.parallel import batch_slice, collectives
+from hvdtrain.parallel.patching import replaced
+from hvdtrain.parallel.variables import variables_of
+
+Logs = dict[str, Any]
+
+
+def flat_logs(logs: Any) -> Logs:
+    """Logs with nested dictionaries opened, as Keras shows them."""
+    flat: Logs = {}
+    for key, value in logs.items():
+        flat.update(flat_logs(value) if isinstance(value, dict) else {key: value})
+    return flat
+
+
+def _results(metric: Any) -> Logs:
+    return flat_logs({metric.name: metric.result()})
+
+
+class MetricStates:
+    """Surrounds one step. The step adds to states of zero; those are summed, and added to the earlier ones."""
+
+    def __init__(self, metrics: Callable[[], Sequence[Any]]) -> None:
+        self._metrics = metrics
+        self._origins: dict[str, tuple[Any, str]] = {}
+
+    def observe(self, step: Callable[[], Any]) -> Logs:
+        """Run `step`, and note which of the values it returns are a metric's result under another name."""
+        produced: list[tuple[Any, Any, str]] = []
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_batch_means_weighted())
+            for metric in self._metrics():
+                stack.enter_context(replaced(metric, "result", _noting(metric, produced)))
+            logs = step()
+        if logs is not None and not isinstance(logs, dict):
+            raise TypeError(f"a step returned a {type(logs).__name__}; return a dict, such as {{'loss': loss}}")
+        logs = flat_logs(logs or {})
+        self._origins = {
+            key: (metric, name) for key, value in logs.items() for result, metric, name in produced if value is result
+        }
+        return {key: tf.convert_to_tensor(value) for key, value in logs.items() if value is not None}
+
+    def set_aside(self) -> dict[int, tf.Tensor]:
+        earlier = {}
+        for variable in variables_of(self._metrics()):
+            earlier[id(variable)] = tf.convert_to_tensor(variable)
+            variable.assign(tf.zeros(variable.shape, variable.dtype))
+        return earlier
+
+    def merge(self, earlier: dict[int, tf.Tensor], logs: Logs) -> tuple[Logs, Logs]:
+        """The global values of this step alone, and the running ones. Every rank must call.
+
+        A scalar that is no metric's result is taken as a mean over the rank's examples.
+        """
+        part, variables = batch_slice.current(), variables_of(self._metrics())
+        scalars = [key for key, value in logs.items() if value.shape.rank == 0 and value.dtype != tf.string]
+        share = tf.cast(part.examples, tf.float64) / tf.cast(part.size, tf.float64)
+        own = [tf.cast(tf.convert_to_tensor(variable), tf.float64) for variable in variables]
+        own += [tf.cast(logs[key], tf.float64) * share for key in scalars]
+        sums = _summed(own, part.examples > 0)
+        means = {key: tf.cast(total, tf.float32) for key, total in zip(scalars, sums[len(variables) :], strict=True)}
+        for variable, total in zip(variables, sums, strict=False):
+            variable.assign(tf.cast(total, variable.dtype))
+        this_step = self._with_results(logs | means)
+        for variable in variables:
+            if id(variable) in earlier:
+                variable.assign_add(earlier[id(variable)])
+        return this_step, self._with_results(logs | means)
+
+    def _with_results(self, logs: Logs) -> Logs:
+        results = {id(metric): _results(metric) for metric in self._metrics() if _is_built(metric)}
+        logs = dict(logs)
+        for metric in self._metrics():
+            for name, value in results.get(id(metric), {}).items():
+                if name == "loss" and name in logs and isinstance(metric, keras.metrics.Mean):
+                    # Every compiled model has such a metric, whether or not its step feeds it.
+                    logs[name] = tf.where(
+                        tf.convert_to_tensor(metric.count) > 0, tf.cast(value, logs[name].dtype), logs[name]
+                    )
+                elif name in logs:
+                    logs[name] = value
+        return logs | {
+            key: results[id(metric)][name] for key, (metric, name) in self._origins.items() if id(metric) in results
+        }
+
+
+def _is_built(metric: Any) -> bool:
+    return bool(getattr(metric, "built", True) and metric.variables)
+
+
+def _noting(metric: Any, produced: list[tuple[Any, Any, str]]) -> Callable[[], Any]:
+    plain = metric.result
+
+    def result() -> Any:
+        value = plain()
+        produced.extend((part, metric, name) for name, part in flat_logs({metric.name: value}).items())
+        return value
+
+    return result
+
+
+def _summed(tensors: list[tf.Tensor], counts: tf.Tensor) -> list[tf.Tensor]:
+    if not tensors:
+        return []
+    flat = tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)
+    total = collectives.total(tf.where(counts, flat, tf.zeros_like(flat)), f"metrics_{flat.shape[0]}")
+    pieces = tf.split(total, [math.prod(tensor.shape) for tensor in tensors])
+    return [tf.reshape(piece, tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
+
+
+@contextlib.contextmanager
+def _batch_means_weighted() -> Iterator[None]:
+    """A `Mean` that is fed one number a batch gets each rank's number with that rank's share."""
+    plain = keras.metrics.Mean.update_state
+
+    def update_state(metric: Any, values: Any, sample_weight: Any = None) -> Any:
+        if sample_weight is None and batch_slice.notes() and tf.convert_to_tensor(values).shape.rank == 0:
+            sample_weight = batch_slice.current().share()
+        return plain(metric, values, sample_weight)
+
+    with replaced(keras.metrics.Mean, "update_state", update_state):
+        yield

@@ -1,0 +1,244 @@
+"""The path of a gradient, from the tape to the update: agree, weight, sum over ranks, divide, apply."""
+
+import contextlib
+import math
+import sys
+import threading
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.parallel import batch_slice, buckets, compression
+from hvdtrain.parallel.collectives import Exchange
+from hvdtrain.parallel.gradient_plan import Planner
+from hvdtrain.runtime import world
+from hvdtrain.runtime.errors import InputError
+
+AnyOptimizer = TypeVar("AnyOptimizer")
+
+_BUCKET_BYTES = 4 * 2**20
+_COMPRESSIONS = ("none", "fp16")
+
+_thread = threading.local()
+
+
+def DistributedOptimizer(optimizer: AnyOptimizer, *, compression: str | None = None) -> AnyOptimizer:
+    """Make a Keras optimizer average its gradients over the ranks, in place, and return it.
+
+    Its `apply` and `apply_gradients` must then be called by every rank, and take a further argument,
+    `weight`: this rank's count of examples or tokens. It keeps its class, so it saves as plain Keras.
+
+    Args:
+        optimizer: Any Keras 3 optimizer. With a `LossScaleOptimizer`, pass that one, not the one inside.
+        compression: "fp16" halves the bytes that dense gradients take on the wire.
+    """
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise InputError(f"{optimizer!r} is not a Keras 3 optimizer; pass one, such as keras.optimizers.Adam()")
+    if compression is not None and compression not in _COMPRESSIONS:
+        raise InputError(f"compression {compression!r} is unknown; choose from {', '.join(_COMPRESSIONS)}")
+    distributor = distributor_of(optimizer) or Distributor(optimizer)
+    inner = (found.compression for part in parts_of(optimizer) if (found := distributor_of(part)))
+    distributor.compression = compression or next(filter(None, inner), None)
+    return optimizer
+
+
+def distributor_of(optimizer: Any) -> "Distributor | None":
+    owner = getattr(optimizer.apply, "__self__", None)
+    return owner if isinstance(owner, Distributor) else None
+
+
+def parts_of(optimizer: Any) -> Iterator[Any]:
+    """An optimizer and those inside it, outermost first."""
+    yield optimizer
+    inner = getattr(optimizer, "inner_optimizer", None)
+    for part in getattr(optimizer, "optimizers", []) if inner is None else [inner]:
+        yield from parts_of(part)
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """The compiled optimizer, and those that a model with its own `train_step` holds as attributes."""
+    held = [getattr(model, "optimizer", None)]
+    for value in vars(model).values():
+        held += value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    return list({id(o): o for o in held if isinstance(o, keras.optimizers.Optimizer)}.values())
+
+
+class Distributor:
+    """Takes the place of three methods on one optimizer instance."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.compression: str | None = None
+        self.may_compile = True
+        self._optimizer = optimizer
+        self._planner = Planner()
+        self._plain_apply = optimizer.apply
+        self._plain_scale_loss = optimizer.scale_loss
+        vars(optimizer).update(apply=self.apply, apply_gradients=self.apply_gradients, scale_loss=self.scale_loss)
+
+    def scale_loss(self, loss: Any) -> Any:
+        """Keras's loss scaling. Inside a step, it also weights the loss by this rank's share."""
+        loss = self._plain_scale_loss(loss)
+        notes = batch_slice.notes()
+        if notes is None or world.current().size == 1:
+            return loss
+        notes.weighted_by.add(id(self))
+        weight = batch_slice.current().weight()
+        if loss.shape.rank:
+            # A tape sums a loss that was not reduced, and a sum needs no share.
+            weight = tf.sign(weight) * world.current().size
+        return loss * tf.cast(weight, loss.dtype)
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], *, weight: Any = None) -> Any:
+        pairs = list(grads_and_vars)
+        self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs], weight=weight)
+        return self._optimizer._iterations
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Any = None, *, weight: Any = None) -> None:
+        """Average `grads` over the ranks, then update. Every rank must call."""
+        if getattr(_thread, "updating", False):
+            # An optimizer around this one has averaged already.
+            return self._plain_apply(grads, trainable_variables)
+        if isinstance(sys._getframe(1).f_locals.get("self"), keras.optimizers.LossScaleOptimizer):
+            raise InputError(
+                "a LossScaleOptimizer around a distributed optimizer hangs when one rank overflows; "
+                "write DistributedOptimizer(LossScaleOptimizer(optimizer))"
+            )
+        grads = list(grads)
+        if not grads:
+            return None
+        variables = self._built_on(trainable_variables, len(grads))
+        notes = batch_slice.notes()
+        if notes is not None and notes.postponed is not None:
+            return notes.postponed.append((self._optimizer, grads, variables))
+        grads = self._planner.conform(grads, variables, tuple(map(self._optimizer._var_key, variables)))
+        if any(grad is not None for grad in grads):
+            sums, divisor = self._sum(grads, variables, weight)
+            self._update(sums, divisor, variables)
+        return None
+
+    def _built_on(self, trainable_variables: Any, count: int) -> list[Any]:
+        optimizer = self._optimizer
+        if trainable_variables is None and not optimizer.built:
+            raise InputError("the optimizer does not know its variables yet; pass them to apply, or call build")
+        variables = list(optimizer._trainable_variables if trainable_variables is None else trainable_variables)
+        if len(variables) != count:
+            raise InputError(f"{count} gradients were given for {len(variables)} variables; pass one for each")
+        if not optimizer.built:
+            with keras.name_scope(optimizer.name, caller=optimizer):
+                optimizer.build(variables)
+            optimizer.built = True
+        return variables
+
+    def _factor(self, weight: tf.Tensor | None) -> tf.Tensor | None:
+        """What this rank's gradients must still be multiplied by, if anything."""
+        notes = batch_slice.notes()
+        if notes is None or world.current().size == 1:
+            return weight
+        share = batch_slice.current().weight()
+        wanted = share if weight is None else weight
+        return tf.math.divide_no_nan(wanted, share) if id(self) in notes.weighted_by else wanted
+
+    def _sum(self, grads: list[Any], variables: list[Any], weight: Any) -> tuple[list[Any], tf.Tensor]:
+        """The weighted sums over ranks, and the total weight."""
+        size = world.current().size
+        if weight is not None:
+            weight = tf.reshape(tf.cast(weight, tf.float32), [])
+            if batch_slice.notes() is not None:
+                weight = tf.where(batch_slice.current().examples > 0, weight, 0.0)
+        factor = self._factor(weight)
+        shapes = [tuple(variable.shape) for variable in variables]
+        # The backward pass reaches the last layers first, so their buckets leave while it still runs.
+        order = reversed(range(len(grads)))
+        dense = [(i, _wire_type(grads[i]), math.prod(shapes[i])) for i in order if _is_dense(grads[i])]
+        sums = list(grads)
+        with Exchange(f"gradients_{zlib.crc32(repr(shapes).encode()):08x}") as exchange:
+            divisor = tf.constant(float(size)) if weight is None else exchange.sum([weight])[0]
+            for bucket in buckets.fill(dense, _BUCKET_BYTES):
+                sent = _weighted([tf.cast(grads[i], _wire_type(grads[i])) for i in bucket], factor)
+                halve = self.compression == "fp16" and size > 1
+                received = compression.sum_as_float16(exchange, sent) if halve else exchange.sum(sent)
+                for i, total in zip(bucket, received, strict=True):
+                    sums[i] = total
+            for i, grad in enumerate(grads):
+                if isinstance(grad, tf.IndexedSlices):
+                    sums[i] = _gather_slices(exchange, grad, factor)
+        return sums, divisor
+
+    def _update(self, sums: list[Any], divisor: tf.Tensor, variables: list[Any]) -> None:
+        def update(sums: list[Any], divisor: tf.Tensor) -> None:
+            scale = tf.math.reciprocal_no_nan(divisor)
+            means = [_scaled(total, scale, v.dtype) for total, v in zip(sums, variables, strict=True)]
+            with _averaged(has_none=any(mean is None for mean in means)):
+                self._plain_apply(means, variables)
+
+        if self._compiles(sums, variables):
+            # XLA fuses the division and the optimizer's arithmetic into one pass over each variable.
+            tf.function(update, jit_compile=True, autograph=False)(sums, divisor)
+        else:
+            update(sums, divisor)
+
+    def _compiles(self, sums: list[Any], variables: list[Any]) -> bool:
+        if tf.executing_eagerly() or not self.may_compile:
+            return False
+        if any(isinstance(total, tf.IndexedSlices) for total in sums):
+            return False
+        # XLA may lack an operation that someone else's code uses.
+        parts = list(parts_of(self._optimizer))
+        code = [*parts, *(part._learning_rate for part in parts), *(v.constraint for v in variables)]
+        if not all(piece is None or type(piece).__module__.startswith("keras.") for piece in code):
+            return False
+        stored = [v.value if isinstance(v, keras.Variable) else v for v in [*variables, *self._optimizer.variables]]
+        return len({variable.device for variable in stored}) == 1
+
+
+@contextlib.contextmanager
+def _averaged(*, has_none: bool) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if has_none:
+            # The planner has said so once. Keras would on every rank.
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "Gradients do not exist")
+        _thread.updating = True
+        stack.callback(setattr, _thread, "updating", False)
+        yield
+
+
+def _is_dense(grad: Any) -> bool:
+    return grad is not None and not isinstance(grad, tf.IndexedSlices)
+
+
+def _wire_type(tensor: tf.Tensor) -> tf.DType:
+    # Horovod has no bfloat16, and a sum of float16 overflows where its mean would not.
+    return tf.float32 if tensor.dtype.size < 4 else tensor.dtype
+
+
+def _weighted(tensors: list[tf.Tensor], factor: tf.Tensor | None) -> list[tf.Tensor]:
+    if factor is None:
+        return tensors
+
+    def multiplied() -> list[tf.Tensor]:
+        # At a factor of zero this selects zeros, so a filler's NaN goes no further.
+        return [tf.math.multiply_no_nan(tensor, tf.cast(factor, tensor.dtype)) for tensor in tensors]
+
+    return tf.cond(tf.equal(factor, 1.0), lambda: tensors, multiplied, strict=True)
+
+
+def _gather_slices(exchange: Exchange, grad: tf.IndexedSlices, factor: tf.Tensor | None) -> tf.IndexedSlices:
+    """All ranks' slices, unmerged: Adam squares each slice before it adds those of one row."""
+    values, rows = tf.cast(grad.values, _wire_type(grad.values)), grad.indices
+    if factor is not None:
+        kept = tf.where(tf.equal(factor, 0.0), 0, tf.shape(rows)[0])
+        values, rows = values[:kept] * tf.cast(factor, values.dtype), rows[:kept]
+    return tf.IndexedSlices(exchange.concatenate(values), exchange.concatenate(rows), grad.dense_shape)
+
+
+def _scaled(total: Any, scale: tf.Tensor, dtype: Any) -> Any:
+    if total is None:
+        return None
+    if isinstance(total, tf.IndexedSlices):
+        return tf.IndexedSlices(_scaled(total.values, scale, dtype), total.indices, total.dense_shape)
+    return tf.cast(total * tf.cast(scale, total.dtype), dtype)

@@ -1,0 +1,227 @@
+"""Random numbers that follow the example, not the rank.
+
+Inside a step, each number is a hash of the seed, the batch's clock, the draw's turn within the step, the
+example's position in the global batch, and the number's place within the example.
+"""
+
+import contextlib
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.backend.tensorflow import random as keras_random
+
+from hvdtrain.parallel import batch_slice
+from hvdtrain.parallel.batch_slice import Slice
+from hvdtrain.parallel.patching import replaced
+from hvdtrain.runtime import notices, world
+
+# The multipliers of MurmurHash3's finaliser.
+_FIRST, _SECOND = 0x85EBCA6B, 0xC2B2AE35
+_RANK_STRIDE = 0x9E3779B1
+_BITS = 23
+
+
+def _scramble(bits: tf.Tensor) -> tf.Tensor:
+    """Spread every bit of a uint32 over its upper bits."""
+    bits *= tf.constant(_FIRST, tf.uint32)
+    return (bits ^ tf.bitwise.right_shift(bits, 13)) * tf.constant(_SECOND, tf.uint32)
+
+
+def _mix(bits: tf.Tensor) -> tf.Tensor:
+    bits = _scramble(bits ^ tf.bitwise.right_shift(bits, 16))
+    return bits ^ tf.bitwise.right_shift(bits, 16)
+
+
+def _hash(*numbers: Any) -> tf.Tensor:
+    """A uint32 from whole numbers or int64 tensors, which broadcast against each other."""
+    state = tf.constant(_RANK_STRIDE, tf.uint32)
+    for number in numbers:
+        state = _mix(state ^ tf.cast(tf.convert_to_tensor(number, tf.int64), tf.uint32)) + 1
+    return state
+
+
+def example_seeds(part: Slice, positions: tf.Tensor) -> tf.Tensor:
+    """For each of `positions`, a seed for `tf.random.stateless_*`: int64 of shape (examples, 2)."""
+    # Draws count from 1, so these are the seeds of no layer.
+    halves = [_hash(part.seed, part.clock, 0, half, positions) for half in (0, 1)]
+    return tf.cast(tf.stack(halves, axis=-1), tf.int64)
+
+
+def _bits(shape: Any) -> tf.Tensor:
+    """Uniform integers below 2**_BITS, as int32 of `shape`, whose axis 0 runs over this rank's examples."""
+    part = batch_slice.current()
+    shape = (
+        tf.convert_to_tensor(shape, tf.int32)
+        if tf.is_tensor(shape)
+        else tf.stack([tf.cast(n, tf.int32) for n in shape])
+    )
+    rows, examples = tf.cast(shape[0], tf.int64), tf.maximum(part.examples, 1)
+    # Rows may be examples with time folded in. Any other count of rows can only be kept apart by rank.
+    first = tf.where(rows % examples == 0, part.start * (rows // examples), (part.start + 1) * 2**20)
+    positions = (first + tf.cast(tf.range(shape[0]), tf.int64)) * part.stride
+    keys = _hash(part.seed, part.clock, batch_slice.next_draw(), positions)
+    places = _mix(tf.cast(tf.range(tf.reduce_prod(shape[1:])), tf.uint32))
+    bits = tf.bitwise.right_shift(_scramble(keys[:, None] ^ places), 32 - _BITS)
+    return tf.reshape(tf.bitcast(bits, tf.int32), shape)
+
+
+def _unit(shape: Any) -> tf.Tensor:
+    """Uniform float32 strictly between 0 and 1."""
+    return (tf.cast(_bits(shape), tf.float32) + 0.5) * 2.0**-_BITS
+
+
+def _follows_examples(shape: Any) -> bool:
+    if tf.is_tensor(shape):
+        if shape.shape == [0]:
+            return False
+        known = tf.get_static_value(shape)
+        rows = None if known is None else known[0]
+    elif len(shape) == 0:
+        return False
+    else:
+        rows = tf.get_static_value(shape[0]) if tf.is_tensor(shape[0]) else shape[0]
+    if not tf.executing_eagerly():
+        # A step is traced for any number of examples, so a size that is known is not theirs.
+        return rows is None
+    return int(rows or 0) % max(int(batch_slice.current().examples), 1) == 0
+
+
+class _Shared(keras.random.SeedGenerator):
+    """Seeds one draw that is the same on every rank."""
+
+    def __init__(self) -> None:
+        """It has no state to set up."""
+
+    def next(self, ordered: bool = True) -> tf.Tensor:
+        return _step_seed(0)
+
+
+def _step_seed(owner: Any) -> tf.Tensor:
+    part = batch_slice.current()
+    halves = _hash(part.seed, part.clock, batch_slice.next_draw(), owner, tf.range(2, dtype=tf.int64))
+    return tf.cast(halves, tf.int64)
+
+
+def _is_keyed(seed: Any) -> bool:
+    # A whole number asks for the same values at every call, as initialisers do.
+    return batch_slice.notes() is not None and (seed is None or isinstance(seed, keras.random.SeedGenerator))
+
+
+def _dropout(plain: Callable[..., Any], inputs: Any, rate: Any, noise_shape: Any = None, seed: Any = None) -> Any:
+    if not _is_keyed(seed) or (not tf.is_tensor(rate) and rate in (0, 1)):
+        return plain(inputs, rate, noise_shape=noise_shape, seed=seed)
+    inputs = tf.convert_to_tensor(inputs)
+    sizes = keras.ops.shape(inputs)
+    shape = sizes if noise_shape is None else [sizes[i] if n is None else n for i, n in enumerate(noise_shape)]
+    one_mask = noise_shape is not None and (
+        len(shape) < len(sizes) or (type(noise_shape[0]) is int and noise_shape[0] == 1)
+    )
+    if one_mask or not _follows_examples(shape):
+        return plain(inputs, rate, noise_shape=noise_shape, seed=_Shared())
+    rate = tf.cast(rate, tf.float32)
+    kept = _bits(shape) >= tf.cast(rate * 2.0**_BITS, tf.int32)
+    return tf.where(kept, inputs * tf.cast(1 / (1 - rate), inputs.dtype), tf.zeros((), inputs.dtype))
+
+
+def _between(shape: Any, low: Any, high: Any, dtype: Any) -> tf.Tensor:
+    low, high = tf.cast(low, tf.float32), tf.cast(high, tf.float32)
+    return tf.cast(low + _unit(shape) * (high - low), dtype or keras.config.floatx())
+
+
+def _uniform(
+    plain: Callable[..., Any],
+    shape: Any,
+    minval: Any = 0.0,
+    maxval: Any = 1.0,
+    dtype: Any = None,
+    seed: Any = None,
+) -> Any:
+    if _is_keyed(seed) and _follows_examples(shape):
+        return _between(shape, minval, maxval, dtype)
+    return plain(shape, minval, maxval, dtype, _Shared() if _is_keyed(seed) else seed)
+
+
+def _randint(
+    plain: Callable[..., Any], shape: Any, minval: Any, maxval: Any, dtype: Any = "int32", seed: Any = None
+) -> Any:
+    if _is_keyed(seed) and _follows_examples(shape):
+        low, high = tf.cast(minval, tf.int64), tf.cast(maxval, tf.int64)
+        wide = tf.cast(_bits(shape), tf.int64) * 2**_BITS + tf.cast(_bits(shape), tf.int64)
+        return tf.cast(low + wide % (high - low), dtype)
+    return plain(shape, minval, maxval, dtype, _Shared() if _is_keyed(seed) else seed)
+
+
+def _normal(
+    tail: float,
+    plain: Callable[..., Any],
+    shape: Any,
+    mean: Any = 0.0,
+    stddev: Any = 1.0,
+    dtype: Any = None,
+    seed: Any = None,
+) -> Any:
+    """Normal values, without the fraction `tail` on either side."""
+    if _is_keyed(seed) and _follows_examples(shape):
+        dtype = dtype or keras.config.floatx()
+        standard = tf.cast(tf.math.ndtri(_between(shape, tail, 1 - tail, tf.float32)), dtype)
+        return standard * tf.cast(stddev, dtype) + tf.cast(mean, dtype)
+    return plain(shape, mean, stddev, dtype, _Shared() if _is_keyed(seed) else seed)
+
+
+_KEYED: dict[str, Callable[..., Any]] = {
+    "dropout": _dropout,
+    "uniform": _uniform,
+    "randint": _randint,
+    "normal": functools.partial(_normal, 0.0),
+    "truncated_normal": functools.partial(_normal, math.erfc(math.sqrt(2)) / 2),
+}
+_PLAIN = {name: getattr(keras_random, name) for name in _KEYED}
+
+
+@contextlib.contextmanager
+def keyed() -> Iterator[None]:
+    """Key the draws of `keras.random`, and so of every random layer, for the step being traced."""
+    with contextlib.ExitStack() as stack:
+        for name, function in _KEYED.items():
+            stack.enter_context(replaced(keras_random, name, functools.partial(function, _PLAIN[name])))
+        yield
+
+
+def warn_of_unkeyed(what: str) -> None:
+    if world.current().size > 1:
+        notices.warn_once(
+            f"{what} is not keyed by example, so the result depends on the number of ranks; "
+            "draw with keras.random's dropout, normal, truncated_normal, uniform or randint"
+        )
+
+
+def next_seed(plain: Callable[..., Any], generator: Any, ordered: bool = True) -> Any:
+    """Stands in for `SeedGenerator.next`, so that ranks which share a seed never share a mask."""
+    if batch_slice.notes() is not None:
+        warn_of_unkeyed("a draw from keras.random's beta, binomial, categorical, gamma or shuffle")
+        return _step_seed(batch_slice.current().start + 1)
+    seed = plain(generator, ordered)
+    rank = world.current().rank
+    if rank == 0 or not _is_model_drawing() or not tf.is_tensor(seed):
+        return seed
+    return seed + tf.constant([rank * _RANK_STRIDE % 2**30, 0], seed.dtype)
+
+
+def _is_model_drawing() -> bool:
+    """Whether a layer or a traced step draws. Code that makes data must get the same on every rank."""
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    if tf.executing_eagerly():
+        return global_state.get_global_attribute("current_call_ctx") is not None
+    graph = tf.compat.v1.get_default_graph()
+    while hasattr(graph, "outer_graph"):
+        if graph.name.startswith("Dataset_"):
+            return False
+        graph = graph.outer_graph
+    return True

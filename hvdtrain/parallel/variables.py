@@ -1,0 +1,60 @@
+"""Finding the variables of models, optimizers and metrics, and comparing them across ranks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.runtime.errors import InputError
+
+Layout = list[tuple[str, tuple[int, ...], str]]
+
+
+def name_of(variable: Any) -> str:
+    return str(getattr(variable, "path", None) or variable.name)
+
+
+def dtype_of(variable: Any) -> str:
+    return str(tf.as_dtype(variable.dtype).name)
+
+
+def is_random_state(variable: Any) -> bool:
+    return bool(variable.name == "seed_generator_state")
+
+
+def variables_of(*objects: Any) -> list[Any]:
+    """Every variable in `objects`, once each, in an order that depends only on how they were built."""
+    return list({id(variable): variable for variable in _walk(objects)}.values())
+
+
+def _walk(thing: Any) -> Iterator[Any]:
+    if isinstance(thing, keras.Variable | tf.Variable):
+        yield thing
+    elif isinstance(thing, keras.random.SeedGenerator):
+        yield thing.state
+    elif hasattr(thing, "variables"):
+        yield from thing.variables
+    elif isinstance(thing, Mapping):
+        yield from _walk([thing[key] for key in sorted(thing)])
+    elif isinstance(thing, Sequence) and not isinstance(thing, str):
+        for part in thing:
+            yield from _walk(part)
+    else:
+        raise InputError(
+            f"a {type(thing).__name__} has no variables; pass models, optimizers, metrics, variables or lists of them"
+        )
+
+
+def layout_of(variables: Sequence[Any]) -> Layout:
+    return [(name_of(v), tuple(int(n) for n in v.shape), dtype_of(v)) for v in variables]
+
+
+def first_difference(one: Layout, other: Layout) -> tuple[str, str] | None:
+    """Descriptions of the first variables that differ in shape or type. Keras numbers names, so they may."""
+    for index in range(max(len(one), len(other))):
+        pair = [layout[index] if index < len(layout) else None for layout in (one, other)]
+        if pair[0] is None or pair[1] is None or pair[0][1:] != pair[1][1:]:
+            first, second = (f"{v[0]} {v[2]}{list(v[1])}" if v else "no such variable" for v in pair)
+            return first, second
+    return None

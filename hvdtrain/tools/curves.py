@@ -1,0 +1,128 @@
+"""Reading the loss and accuracy of a run, from its folder, its `metrics.jsonl` or a `.data` file."""
+
+import codecs
+import csv
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hvdtrain.runtime.errors import InputError
+
+_ACCURACY_KEYS = (r"test_.*acc.*", r"val_.*acc.*", r"epoch_.*acc.*", r".*acc.*")
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Each curve is an array of rows (step, value)."""
+
+    name: str
+    loss: np.ndarray
+    accuracy: np.ndarray
+
+
+def read(path: Path) -> Curves:
+    if not path.exists():
+        raise InputError(f"{path} does not exist; give a run folder or a .data file")
+    if path.is_dir():
+        if (path / "metrics.jsonl").is_file():
+            return read(path / "metrics.jsonl")
+        raise InputError(f"{path} has no metrics.jsonl; give a run folder or a .data file")
+    lines = [(number, line.strip()) for number, line in enumerate(_text(path).splitlines(), 1)]
+    lines = [(number, line) for number, line in lines if line.strip(',;\t "') and not line.startswith("#")]
+    if not lines:
+        raise InputError(f"{path} has no steps yet; train first")
+    if lines[0][1].startswith("{"):
+        return _from_records(path, lines)
+    return _from_table(path, lines)
+
+
+def _text(path: Path) -> str:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check its permissions") from None
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if wide else "utf-8-sig", errors="replace").rstrip("\x1a")
+
+
+def _from_records(path: Path, lines: list[tuple[int, str]]) -> Curves:
+    entries = []
+    for number, line in lines:
+        try:
+            entry = json.loads(line)
+            entries.append(entry | {"step": int(entry["step"])})
+        except (ValueError, KeyError, TypeError):
+            # The last line of a run that is still going may be half written.
+            if number != lines[-1][0] or line.endswith("}"):
+                raise InputError(
+                    f"line {number} of {path} is not a JSON object with a step; mend or delete it"
+                ) from None
+    keys = list(dict.fromkeys(key for entry in entries for key in entry))
+    if "loss" not in keys:
+        raise InputError(f"{path} records no loss; return one from the step, under the key 'loss'")
+    accuracy = next((key for pattern in _ACCURACY_KEYS for key in keys if re.fullmatch(pattern, key)), "")
+    name = path.resolve().parent.name if path.name == "metrics.jsonl" else path.stem
+    return Curves(name, _series(path, entries, "loss"), _series(path, entries, accuracy))
+
+
+def _series(path: Path, entries: list[dict[str, Any]], key: str) -> np.ndarray:
+    try:
+        points = [
+            (entry["step"], math.nan if entry[key] is None else float(entry[key])) for entry in entries if key in entry
+        ]
+    except (ValueError, TypeError) as error:
+        raise InputError(f"a {key} in {path} is not a number ({error}); mend it") from None
+    return np.array(sorted(points), dtype=float).reshape(-1, 2)
+
+
+def _from_table(path: Path, lines: list[tuple[int, str]]) -> Curves:
+    rows: list[list[float]] = []
+    for number, line in lines:
+        cells = _cells(line)
+        values = [_number(cell) for cell in cells]
+        if values[0] is None and len(values) > 1 and None not in values[1:]:
+            # A label in front of a row.
+            cells, values = cells[1:], values[1:]
+        if None not in values:
+            rows.append([value for value in values if value is not None])
+        elif rows:
+            raise InputError(
+                f"line {number} of {path} has {cells[values.index(None)]!r}, which is not a number; mend it"
+            )
+    table = _three_rows(path, rows)
+    # Accuracy stands in every column after the step at which it was measured, and is 0 before the first.
+    changed = np.flatnonzero(np.diff(table[2], prepend=0.0))
+    measured = np.stack([table[0][np.maximum(changed - 1, 0)], table[2][changed]], axis=1)
+    return Curves(path.stem, table[:2].T, measured)
+
+
+def _cells(line: str) -> list[str]:
+    # Beside any other separator, a comma inside a number is a decimal mark.
+    separator = next((mark for mark in ";\t|" if mark in line), None)
+    if separator is None:
+        separator = " " if re.search(r"[^,\s]\s+[^,\s]", line) or "," not in line else ","
+    cells = next(csv.reader([re.sub(r"[^\S\t]+", " ", line)], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells if cell.strip()] or [line]
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return None
+
+
+def _three_rows(path: Path, rows: list[list[float]]) -> np.ndarray:
+    lengths = {len(row) for row in rows}
+    if len(lengths) == 1:
+        # A spreadsheet has too few columns for a long run, so people turn the table.
+        for table in (np.array(rows), np.array(rows).T):
+            if len(table) == 3 and (np.diff(table[0]) >= 0).all() and (table[0] % 1 == 0).all():
+                return table
+    found = f"{len(rows)} rows of {' or '.join(map(str, sorted(lengths))) or 0} numbers"
+    raise InputError(f"{path} has {found}; a .data file has three equally long rows: rising steps, loss and accuracy")

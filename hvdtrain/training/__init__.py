@@ -1,0 +1,1 @@
+"""Batches, steps, loops, and what a run stores."""

@@ -1,0 +1,88 @@
+"""The checkpoint file: a zip of `meta.json` and one `.npy` for each array. docs/run-folder.md has the format."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hvdtrain.parallel.variables import Layout, first_difference, layout_of, variables_of
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.training import atomic
+
+FORMAT = 1
+
+
+class Damaged(Exception):
+    """The file is not a whole checkpoint."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    meta: dict[str, Any]
+    arrays: dict[str, list[np.ndarray]]
+
+    def write(self, path: Path) -> None:
+        meta = {
+            "format": FORMAT,
+            **self.meta,
+            "arrays": {name: len(group) for name, group in self.arrays.items()},
+        }
+        with atomic.replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+            archive.writestr("meta.json", json.dumps(meta, indent=1))
+            for name, group in self.arrays.items():
+                for index, array in enumerate(group):
+                    with archive.open(f"{name}/{index}.npy", "w", force_zip64=True) as member:
+                        np.save(member, _storable(array), allow_pickle=False)
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        try:
+            with zipfile.ZipFile(path) as archive:
+                meta = json.loads(archive.read("meta.json"))
+                if meta["format"] > FORMAT:
+                    raise InputError(f"{path} has format {meta['format']}, from a later release; upgrade hvdtrain")
+                arrays = {
+                    name: [np.load(archive.open(f"{name}/{i}.npy"), allow_pickle=False) for i in range(count)]
+                    for name, count in meta.pop("arrays").items()
+                }
+        except InputError:
+            raise
+        except (zipfile.BadZipFile, KeyError, ValueError, EOFError, NotImplementedError) as error:
+            raise Damaged(str(error)) from error
+        return cls(meta, arrays)
+
+
+def _storable(array: Any) -> np.ndarray:
+    # The .npy format has no bfloat16. float32 holds it exactly.
+    array = np.asarray(array)
+    return array if array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1 else array.astype(np.float32)
+
+
+def capture(state: Mapping[str, Any]) -> tuple[dict[str, Layout], dict[str, list[np.ndarray]]]:
+    """The layouts and values of the variables of each named object."""
+    groups = {name: variables_of(thing) for name, thing in state.items()}
+    layouts = {name: layout_of(variables) for name, variables in groups.items()}
+    return layouts, {f"state/{name}": [v.numpy() for v in variables] for name, variables in groups.items()}
+
+
+def require_fit(state: Mapping[str, Any], saved: Checkpoint, folder: Path) -> None:
+    """Raise unless `saved` has a value for each variable, and no other."""
+    layouts = saved.meta["state"]
+    groups = {name: variables_of(thing) for name, thing in state.items()}
+    for name in {**layouts, **groups}:
+        stored = [(path, tuple(shape), dtype) for path, shape, dtype in layouts.get(name, [])]
+        if difference := first_difference(stored, layout_of(groups.get(name, []))):
+            raise InputError(
+                f"{folder} holds a run of another {name}: it has {difference[0]} where this one has "
+                f"{difference[1]}; build the same {name}, or choose another run folder"
+            )
+
+
+def restore(state: Mapping[str, Any], saved: Checkpoint) -> None:
+    for name, thing in state.items():
+        for variable, value in zip(variables_of(thing), saved.arrays.get(f"state/{name}", []), strict=True):
+            variable.assign(value)

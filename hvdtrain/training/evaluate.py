@@ -1,0 +1,55 @@
+"""`evaluate`: Keras's, with each example scored once, on one rank."""
+
+import itertools
+from typing import Any
+
+from keras.src.utils.python_utils import pythonify_logs
+
+from hvdtrain.parallel import replicas
+from hvdtrain.runtime import notices
+from hvdtrain.training import inference
+from hvdtrain.training.callbacks import Callbacks
+from hvdtrain.training.feed import Feed
+from hvdtrain.training.inputs import Reading, keras_data
+from hvdtrain.training.model_step import ModelStep, require_compiled
+from hvdtrain.training.progress import describe
+
+
+def evaluate(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    batch_size: int | None = None,
+    verbose: int | str = "auto",
+    sample_weight: Any = None,
+    steps: int | None = None,
+    callbacks: Any = None,
+    return_dict: bool = False,
+) -> Any:
+    """The loss and metrics over all the data, the same on every rank. Every rank must call.
+
+    The arguments and the result are those of `keras.Model.evaluate`. `batch_size` is over all ranks.
+    """
+    require_compiled(model, "evaluate")
+    feed = Reading(batch_size).feed(keras_data(x, y, sample_weight))
+    hooks = Callbacks(callbacks, model, verbose=verbose, epochs=1, steps=steps or feed.steps)
+    logs = score(model, feed, steps, hooks, aligned=False)
+    if verbose:
+        notices.say(describe(logs))
+    return logs if return_dict else model._flatten_metrics_in_order(logs)
+
+
+def score(model: Any, feed: Feed, steps: int | None, callbacks: Callbacks, *, aligned: bool) -> dict[str, Any]:
+    """The logs of one pass. `aligned` says that the ranks are known to hold the same model."""
+    step = ModelStep.of(model, training=False, uniform=feed.uniform)
+    batches = inference.batches(feed, steps)
+    first = next(batches)
+    step.prepare(first)
+    if not aligned:
+        replicas.align(model)
+    model.reset_metrics()
+    logs = inference.run(model, "test", itertools.chain([first], batches), callbacks, lambda batch: step(batch).running)
+    logs = pythonify_logs(model._get_metrics_result_or_logs(logs))
+    callbacks.call("on_test_end", logs)
+    return dict(logs)

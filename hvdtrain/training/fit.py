@@ -1,0 +1,194 @@
+"""`fit`: Keras's, on a global batch that the ranks share."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+from keras.src.utils.python_utils import pythonify_logs
+
+from hvdtrain.parallel import broadcast, keras_hooks
+from hvdtrain.parallel.optimizer import DistributedOptimizer, optimizers_of
+from hvdtrain.runtime import control
+from hvdtrain.training import callback_state, inputs
+from hvdtrain.training.batch import Batch
+from hvdtrain.training.callbacks import Callbacks, learning_rates
+from hvdtrain.training.evaluate import score
+from hvdtrain.training.inputs import Reading, keras_data
+from hvdtrain.training.model_step import ModelStep, require_compiled
+from hvdtrain.training.run import Output, Run
+from hvdtrain.training.schedule import Plan
+
+
+def fit(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    verbose: int | str = "auto",
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: bool | str = True,
+    class_weight: Mapping[int, float] | None = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: int | list[int] = 1,
+    run_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+) -> Any:
+    """Train as `keras.Model.fit` would in one process, and return its `History`. Every rank must call.
+
+    Batch sizes are over all ranks. The model's optimizers are made distributed, and all ranks start from
+    the chief's variables.
+
+    Args:
+        run_dir: A folder for records, checkpoints and `model.keras`. A run that it holds is continued.
+        checkpoint_every: In steps. By default every ten minutes, and always at the end.
+    """
+    require_compiled(model, "fit")
+    plan = Plan(epochs=epochs, steps_per_epoch=steps_per_epoch)
+    output = Output(run_dir, checkpoint_every, verbose)
+    data = keras_data(x, y, sample_weight)
+    trained, held_out = inputs.split(validation_split) if validation_split and validation_data is None else (None, None)
+    # Keras's "batch" shuffles within each batch, which changes nothing that is computed.
+    shuffled = bool(shuffle) and shuffle != "batch"
+    feed = Reading(batch_size, shuffled, training=True, transform=inputs.class_weighting(class_weight)).feed(
+        data, trained
+    )
+    validation = None
+    if held_out or validation_data is not None:
+        held = data if held_out else keras_data(*keras.utils.unpack_x_y_sample_weight(validation_data))
+        validation = Reading(validation_batch_size or batch_size).feed(held, held_out)
+    hooks = Callbacks(callbacks, model, verbose=verbose, epochs=epochs, steps=steps_per_epoch or feed.steps)
+
+    def validate(epoch: int) -> dict[str, Any]:
+        if validation is None or not model._should_eval(epoch, validation_freq):
+            return {}
+        return score(model, validation, validation_steps, hooks, aligned=True)
+
+    with Run(feed, plan, _state_of(model), output, initial_epoch) as run:
+        return _Fit(model, ModelStep.of(model, training=True, uniform=feed.uniform), run, hooks, validate).train()
+
+
+class _MetricsOf:
+    """A model's metrics, most of which are built only by its first step."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    @property
+    def variables(self) -> list[Any]:
+        return [variable for metric in self._model.metrics for variable in metric.variables]
+
+
+def _state_of(model: Any) -> dict[str, Any]:
+    optimizers = [DistributedOptimizer(optimizer) for optimizer in optimizers_of(model)]
+    keras_hooks.adopt_optimizers(model)
+    named = {f"optimizer-{index}" if index else "optimizer": optimizer for index, optimizer in enumerate(optimizers)}
+    return {"model": model, **named, "metrics": _MetricsOf(model)}
+
+
+class _Fit:
+    def __init__(
+        self,
+        model: Any,
+        step: ModelStep,
+        run: Run,
+        callbacks: Callbacks,
+        validate: Callable[[int], dict[str, Any]],
+    ) -> None:
+        self._model, self._step, self._run, self._callbacks, self._validate = (
+            model,
+            step,
+            run,
+            callbacks,
+            validate,
+        )
+        self._history = keras.callbacks.History()
+        self._epoch_logs: dict[str, Any] = {}
+
+    def train(self) -> Any:
+        model, run, callbacks = self._model, self._run, self._callbacks
+        self._begin()
+        epoch = None
+        for batch in run.batches():
+            if batch.epoch != epoch:
+                epoch = batch.epoch
+                self._begin_epoch(epoch)
+            callbacks.before_batch("train", run.position.in_epoch)
+            with run.statistics.step_on(batch.count):
+                outcome = self._step(batch)
+            run.report(outcome.this_step)
+            callbacks.after_batch("train", run.position.in_epoch, outcome.running)
+            if batch.ends_epoch or model.stop_training:
+                self._end_epoch(batch, outcome.running)
+            if model.stop_training:
+                run.stop()
+        self._end()
+        return self._history
+
+    def _begin(self) -> None:
+        model, run, callbacks, saved = self._model, self._run, self._callbacks, self._run.saved
+        self._step.prepare(sample := run.sample())
+        if saved and self._step.eager:
+            # Only running it makes its variables. The checkpoint then overwrites what it did.
+            self._step(sample)
+        if saved:
+            run.check_state()
+            callback_state.keep_logs(callbacks.members)
+        self._history.set_model(model)
+        self._history.set_params(callbacks.params)
+        self._history.on_train_begin()
+        for entry in run.history:
+            self._remember(entry["epoch"], entry["values"])
+        model.history, model.stop_training = self._history, False
+        callbacks.call("on_train_begin", {})
+        if saved:
+            callback_state.restore(callbacks.members, saved)
+        elif restored_epoch := control.share("the start of training", model._initial_epoch):
+            run.skip_to(restored_epoch)
+        run.extras = lambda: callback_state.capture(callbacks.members)
+        run.start()
+
+    def _begin_epoch(self, epoch: int) -> None:
+        resumed = self._run.position.in_epoch > 0
+        rates = [(rate, rate.numpy()) for rate in learning_rates(self._model)] if resumed else []
+        if not resumed:
+            self._model.reset_metrics()
+        self._callbacks.call("on_epoch_begin", epoch, {})
+        for rate, value in rates:
+            # A scheduler has set the rate of this epoch once already.
+            rate.assign(value)
+        self._callbacks.confer()
+
+    def _end_epoch(self, batch: Batch, last_logs: dict[str, Any]) -> None:
+        logs = pythonify_logs(self._model._get_metrics_result_or_logs(last_logs))
+        self._run.statistics.average()
+        logs |= {f"val_{name}": value for name, value in self._validate(batch.epoch).items()}
+        self._callbacks.call("on_epoch_end", batch.epoch, logs)
+        logs = self._callbacks.confer(logs)
+        self._remember(batch.epoch, logs)
+        self._run.record(batch, logs, prefix=lambda name: name if name.startswith("val_") else f"epoch_{name}")
+
+    def _remember(self, epoch: int, logs: dict[str, Any]) -> None:
+        self._epoch_logs = logs
+        self._history.on_epoch_end(epoch, logs)
+
+    def _end(self) -> None:
+        model = self._model
+        if (
+            isinstance(model.optimizer, keras.optimizers.Optimizer)
+            and model.optimizer.built
+            and self._run.position.own_steps
+        ):
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+        self._callbacks.call("on_train_end", dict(self._epoch_logs))
+        # A callback on the chief alone may have put back its best weights.
+        broadcast.broadcast_variables(model.weights)
+        self._run.export()

@@ -1,0 +1,163 @@
+"""The public interface for training loops that `fit` cannot express."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+
+from hvdtrain.parallel.loss_terms import LossTerms
+from hvdtrain.parallel.optimizer import DistributedOptimizer
+from hvdtrain.runtime import control
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.training.batch import Batch
+from hvdtrain.training.indexed_feed import Sampler
+from hvdtrain.training.inputs import Reading
+from hvdtrain.training.run import Output, Run
+from hvdtrain.training.schedule import Plan
+from hvdtrain.training.step import Step
+
+StepFunction = Callable[[Batch], Any]
+
+
+class Loop:
+    """Batches, checkpoints, progress and records for a loop of your own. Every rank runs the same loop.
+
+        loop = hvdtrain.Loop((x, y), batch_size=256, epochs=5, state={"model": model, "optimizer": optimizer})
+
+        @loop.step
+        def train(batch):
+            ...
+            return {"loss": loss}
+
+        for batch in loop:
+            train(batch)
+
+    Args:
+        x: Any input that `fit` takes. `batch.data` has its structure.
+        state: The models, optimizers, metrics and variables of the run, by name. They are broadcast at
+            the start, checkpointed and restored. Each optimizer is made distributed, and each model
+            is saved at the end as `<name>.keras`.
+        batch_size: Over all ranks; 32 if not given.
+        epochs: The length of the run, in passes over the data.
+        steps: Its length in steps, instead.
+        stop_at: Pause after this step. A later run with a larger value, or none, continues.
+        shuffle: Whether each pass has an order of its own.
+        sampler: Chooses each global batch, as `sampler(step, rng) -> indices`, from these two alone.
+            It takes the place of `batch_size`, `shuffle` and `epochs`.
+        run_dir: The folder to write to, and to resume from.
+        checkpoint_every: In steps. By default every ten minutes, and always at the end.
+        config: The settings that define the run, for `config.json`. Resuming with others is refused.
+        verbose: 0 prints nothing, 1 progress and records, 2 only records.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        *,
+        state: Mapping[str, Any],
+        batch_size: int | None = None,
+        epochs: int | None = None,
+        steps: int | None = None,
+        stop_at: int | None = None,
+        shuffle: bool = True,
+        sampler: Sampler | None = None,
+        run_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        config: Mapping[str, Any] | None = None,
+        verbose: int = 1,
+    ) -> None:
+        if (epochs is None) == (steps is None):
+            raise InputError("a Loop needs its length; give either epochs or steps")
+        if sampler and (epochs is not None or batch_size is not None):
+            raise InputError("a sampler decides the batches, and has no epochs; give it steps, and no batch_size")
+        for name, thing in state.items():
+            if not re.fullmatch(r"\w[\w.-]*", str(name)):
+                raise InputError(f"{name!r} in state cannot name a file; use letters, digits, '_', '-' and '.'")
+            if isinstance(thing, keras.optimizers.Optimizer):
+                DistributedOptimizer(thing)
+        self._state = dict(state)
+        self._plan = Plan(epochs=epochs, steps=steps, stop_at=stop_at)
+        self._output = Output(run_dir, checkpoint_every, verbose, config or {})
+        self._feed = Reading(batch_size, bool(shuffle) and not sampler, training=True, sampler=sampler).feed(x)
+        self._steps: list[Step] = []
+        self._run: Run | None = None
+        self._batch: Batch | None = None
+
+    def step(self, function: StepFunction | None = None, *, eager: bool = False) -> Any:
+        """Decorate `function(batch)`, which is written as for one GPU, so that it acts on the global batch.
+
+        It becomes a `tf.function`, unless `eager`. It returns a dictionary of means over its examples, or
+        nothing. The caller gets those over the global batch, and they are recorded. Every rank must call it.
+        """
+        if function is None:
+            return functools.partial(self.step, eager=eager)
+        terms = LossTerms(uniform=self._feed.uniform)
+        step = Step(function, metrics=self._metrics, terms=terms, eager=eager, autograph=True)
+        self._steps.append(step)
+
+        @functools.wraps(function)
+        def take(batch: Batch) -> dict[str, Any]:
+            run = self._running("a step")
+            with run.statistics.step_on(batch.count):
+                outcome = step(batch)
+            run.report(outcome.this_step)
+            return dict(outcome.running)
+
+        return take
+
+    def _metrics(self) -> list[Any]:
+        return [thing for thing in self._state.values() if isinstance(thing, keras.Metric)]
+
+    def _running(self, action: str) -> Run:
+        if self._run is None or self._batch is None:
+            raise InputError(f"{action} belongs inside `for batch in loop`; move it there")
+        return self._run
+
+    def __iter__(self) -> Iterator[Batch]:
+        if not self._steps:
+            raise InputError("the loop has no step; put @loop.step on the function that trains, before iterating")
+        with Run(self._feed, self._plan, self._state, self._output) as run:
+            self._run = run
+            self._build(run)
+            run.check_state()
+            run.start()
+            try:
+                for batch in run.batches():
+                    self._batch = batch
+                    yield batch
+            finally:
+                self._batch = None
+            run.statistics.average()
+            run.export()
+
+    def _build(self, run: Run) -> None:
+        batch = run.sample()
+        for step in self._steps:
+            if not step.eager:
+                step.trace(batch)
+            elif run.saved:
+                # Only running it makes its variables. The checkpoint then overwrites what it did.
+                step(batch)
+
+    def record(self, **values: Any) -> None:
+        """Add values, such as a test accuracy, to this step's record and to `history`, and print them.
+
+        Every rank must call. The chief's values count.
+        """
+        run = self._running("loop.record")
+        assert self._batch is not None
+        run.record(self._batch, control.share("loop.record", values))
+
+    def stop(self) -> None:
+        """End the run after this step, with a checkpoint and the saved models. Every rank must call."""
+        control.share("loop.stop", None)
+        self._running("loop.stop").stop()
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """What `record` was given, with `step` and `epoch`, also before the run was resumed."""
+        entries = self._run.history if self._run else []
+        return [entry["values"] | {"step": entry["step"], "epoch": entry["epoch"]} for entry in entries]

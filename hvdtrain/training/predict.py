@@ -1,0 +1,68 @@
+"""`predict`: Keras's, with each example run on one rank."""
+
+import itertools
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.backend.tensorflow.trainer import convert_to_np_if_not_ragged, potentially_ragged_concat
+
+from hvdtrain.parallel import replicas
+from hvdtrain.runtime import control
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.training import inference, model_step
+from hvdtrain.training.batch import Batch
+from hvdtrain.training.callbacks import Callbacks
+from hvdtrain.training.inputs import Reading, keras_data
+from hvdtrain.training.step import Step
+
+
+def predict(
+    model: Any,
+    x: Any,
+    *,
+    batch_size: int | None = None,
+    verbose: int | str = "auto",
+    steps: int | None = None,
+    callbacks: Any = None,
+) -> Any:
+    """All predictions, in the order of the input, on every rank. Every rank must call.
+
+    The arguments and the result are those of `keras.Model.predict`. `batch_size` is over all ranks.
+    """
+    feed = Reading(batch_size).feed(keras_data(x))
+    hooks = Callbacks(callbacks, model, verbose=verbose, epochs=1, steps=steps or feed.steps)
+    step = model_step.cached(model, "predict", lambda: _step_of(model))
+    batches = inference.batches(feed, steps)
+    first = next(batches)
+    if not model.built:
+        step(first)
+    replicas.align(model)
+    own: list[Any] = []
+
+    def take(batch: Batch) -> dict[str, Any]:
+        outputs = keras.tree.map_structure(lambda output: _rows(output, batch.count), step(batch))
+        own.append(outputs if batch.count else None)
+        return {"outputs": outputs}
+
+    inference.run(model, "predict", itertools.chain([first], batches), hooks, take)
+    hooks.call("on_predict_end", {})
+    by_step = zip(*control.collect("the gathering of predictions", own), strict=True)
+    return keras.tree.map_structure(_joined, *(part for parts in by_step for part in parts if part is not None))
+
+
+def _step_of(model: Any) -> Step:
+    return Step(lambda batch: model.predict_step(batch.data), eager=model.run_eagerly, jit_compile=model.jit_compile)
+
+
+def _rows(output: Any, count: int) -> np.ndarray:
+    if not isinstance(output, tf.Tensor) or output.shape.rank == 0:
+        raise InputError(f"an output is {tf.type_spec_from_value(output)}; predict needs dense rows, one an example")
+    return output.numpy() if count else output.numpy()[:0]
+
+
+def _joined(*parts: np.ndarray) -> Any:
+    if len({part.shape[1:] for part in parts}) == 1:
+        return np.concatenate(parts)
+    return convert_to_np_if_not_ragged(potentially_ragged_concat([tf.constant(part) for part in parts]))

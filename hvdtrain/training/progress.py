@@ -1,0 +1,68 @@
+"""Showing how far a run has come: one bar on a terminal, plain lines anywhere else. The chief's alone."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+from hvdtrain.runtime import terminal
+
+_LINE_SECONDS = 15.0
+
+
+def describe(values: Mapping[str, Any]) -> str:
+    numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
+    return "  ".join(
+        f"{key} {value:.4f}" if 1e-3 <= abs(value) < 1e5 else f"{key} {value:.4g}" for key, value in numbers.items()
+    )
+
+
+class Progress:
+    def __init__(self, step: int, last_step: int | None, *, follows_steps: bool) -> None:
+        self._last_step = last_step
+        self._terminal = terminal.open_terminal() if follows_steps else None
+        self._follows_steps = follows_steps
+        self._bar: tqdm[Any] | None = None
+        if self._terminal:
+            layout = "{n_fmt}/{total_fmt} |{bar}| {desc}" if last_step else "step {n_fmt}  {desc}"
+            self._bar = tqdm(total=last_step, initial=step, file=self._terminal, bar_format=layout, dynamic_ncols=True)
+        self._origin: tuple[float, int, int] | None = None
+        self._examples = 0
+        self._next_line = 0.0
+
+    def count(self, step: int, examples: int) -> None:
+        self._examples += examples
+        # The first step includes compilation, and says nothing of the rest.
+        self._origin = self._origin or (time.monotonic(), step, self._examples)
+
+    def show(self, step: int, values: Mapping[str, Any]) -> None:
+        losses = {key: value for key, value in values.items() if key.endswith("loss")}
+        text = "  ".join(filter(None, [describe(losses or values), *self._pace(step)]))
+        if self._bar is not None:
+            self._bar.n = step
+            self._bar.set_description_str(text)
+        elif self._follows_steps and time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _LINE_SECONDS
+            print(f"step {step}/{self._last_step or '?'}  {text}", flush=True)
+
+    def _pace(self, step: int) -> list[str]:
+        if self._origin is None or step <= self._origin[1]:
+            return []
+        started, first_step, first_examples = self._origin
+        seconds = time.monotonic() - started
+        pace = [f"{(self._examples - first_examples) / seconds:,.0f} examples/s"]
+        if self._last_step:
+            pace.append(f"{tqdm.format_interval(seconds / (step - first_step) * (self._last_step - step))} left")
+        return pace
+
+    def line(self, text: str) -> None:
+        if self._bar is not None:
+            self._bar.write(text, file=self._terminal)
+        else:
+            print(text, flush=True)
+
+    def close(self) -> None:
+        if self._bar is not None and self._terminal:
+            self._bar.close()
+            self._terminal.close()

@@ -1,0 +1,238 @@
+"""What `fit` and `Loop` share: resuming, the stream of batches, reports and checkpoints."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import keras
+
+from hvdtrain.parallel import broadcast
+from hvdtrain.parallel.optimizer import parts_of
+from hvdtrain.parallel.replicas import LocalStatistics
+from hvdtrain.parallel.variables import variables_of
+from hvdtrain.runtime import control, notices, world
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.training import checkpoint, schedule, stages
+from hvdtrain.training.batch import Batch
+from hvdtrain.training.checkpoint import Checkpoint
+from hvdtrain.training.checkpoint_timer import CheckpointTimer
+from hvdtrain.training.feed import Feed
+from hvdtrain.training.inputs import require_count
+from hvdtrain.training.progress import Progress, describe
+from hvdtrain.training.records import Records, plain
+from hvdtrain.training.reporter import Reporter
+from hvdtrain.training.run_folder import RunFolder
+from hvdtrain.training.schedule import Plan, Position
+
+
+@dataclass(frozen=True)
+class Output:
+    """Where a run writes, and how much it prints: 0 nothing, 1 or "auto" its progress, 2 only records."""
+
+    run_dir: str | os.PathLike[str] | None = None
+    checkpoint_every: int | None = None
+    verbose: int | str = 1
+    config: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_count("checkpoint_every", self.checkpoint_every)
+        if self.checkpoint_every is not None and self.run_dir is None:
+            raise InputError("checkpoint_every was given without a run_dir; name a folder for the checkpoints")
+
+
+class Run:
+    """Use in order: `with`, `sample`, `check_state`, `start`, `batches`, `export`. Every rank must call each.
+
+    Attributes:
+        saved: The checkpoint that this run continues from, until it has started.
+        position: Where the run stood before the step that is under way.
+        history: What `record` was given, in this call and in those it continues.
+        extras: Returns further things to checkpoint.
+    """
+
+    def __init__(self, feed: Feed, plan: Plan, state: Mapping[str, Any], output: Output, first_epoch: int = 0) -> None:
+        self._feed, self._plan, self._state, self._output = feed, plan, state, output
+        self._data = plain(feed.description | {"steps_per_epoch": plan.steps_per_epoch})
+        self._settings = plain(output.config)
+        self._reporter = Reporter()
+        self._stopped = False
+        self.extras: Callable[[], Checkpoint] = lambda: Checkpoint({}, {})
+        self.history: list[dict[str, Any]] = []
+        self.saved: Checkpoint | None = None
+        self._folder, self._stage = None, stages.Stage()
+        if (path := control.share("the start of training", output.run_dir)) is not None:
+            self._stage = stages.find(Path(path), variables_of(state))
+            self._folder = RunFolder(Path(path), self._stage.number)
+            self.saved = control.on_chief(self._folder.newest)
+        self.position = self._resume(self.saved.meta) if self.saved else self._first_position(first_epoch)
+        self._open_stream()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stream.close()
+        self._reporter.close()
+
+    def _first_position(self, epoch: int) -> Position:
+        # A model that is trained again must not meet the same order and the same masks again.
+        optimizers = [o for o in self._state.values() if isinstance(o, keras.optimizers.Optimizer)]
+        updates = max((int(part._iterations) for o in optimizers for part in parts_of(o)), default=0)
+        clock = max(updates, self._stage.steps_before, epoch * (self._plan.steps_per_epoch or self._feed.steps or 1))
+        return control.share("the start of training", Position(self._stage.steps_before, epoch=epoch, clock=clock))
+
+    def _resume(self, meta: dict[str, Any]) -> Position:
+        assert self._folder is not None
+        world.adopt_seed(meta["seed"])
+        stored = meta["data"] | meta["settings"] | {"seed": meta["seed"]}
+        for key, now in (self._data | self._settings | {"seed": world.current().seed}).items():
+            if stored.get(key, now) != now:
+                raise InputError(
+                    f"{self._folder.path} holds a run with {key} {stored[key]}, not {now}; "
+                    "continue it as it was, or choose another run folder"
+                )
+        self.history = meta["history"]
+        # A run that stopped early stays stopped, until it is given another length.
+        self._stopped = meta["stopped"] and meta["length"] == self._length()
+        return Position(**meta["position"])
+
+    def _length(self) -> dict[str, int | None]:
+        return plain({"epochs": self._plan.epochs, "steps": self._plan.steps})
+
+    def _open_stream(self) -> None:
+        plan = Plan(epochs=0) if self._stopped else self._plan
+        self._stream = schedule.batches(self._feed, plan, world.current().seed, self.position)
+        self._first = next(self._stream, None)
+
+    def skip_to(self, epoch: int) -> None:
+        self._stream.close()
+        self.position = self._first_position(epoch)
+        self._open_stream()
+
+    def sample(self) -> Batch:
+        """The first batch, or any if there are no steps left to take."""
+        if self._first:
+            return self._first[0]
+        stream = schedule.batches(self._feed, Plan(steps=1), world.current().seed, Position())
+        return next(stream)[0]
+
+    def check_state(self) -> None:
+        """Refuse the checkpoint of another model, before anything is written. The variables must be built."""
+        if self.saved and self._folder:
+            checkpoint.require_fit(self._state, self.saved, self._folder.path)
+
+    def start(self) -> None:
+        """Give every rank the checkpoint's variables, or the chief's."""
+        if self.saved and self._folder:
+            checkpoint.restore(self._state, self.saved)
+            self._announce(self._folder.path)
+        else:
+            broadcast.broadcast_variables(*(thing for thing in self._state.values() if variables_of(thing)))
+        self.saved = None
+        self.statistics = self._local_statistics()
+        if self._first:
+            control.on_chief(self._open_output)
+
+    def _local_statistics(self) -> LocalStatistics:
+        statistics = LocalStatistics([thing for thing in self._state.values() if isinstance(thing, keras.Layer)])
+        statistics.warn()
+        return statistics
+
+    def _announce(self, path: Path) -> None:
+        if not self._output.verbose:
+            return
+        if self._first:
+            notices.say(f"Resuming {path} after step {self.position.step}")
+        else:
+            notices.say(
+                f"{path} has already {'finished' if self.is_complete else 'stopped'} at step {self.position.step}"
+            )
+
+    def _open_output(self) -> None:
+        records = progress = None
+        place, output = world.current(), self._output
+        if self._folder:
+            settings = {"seed": place.seed, "ranks": place.size, **self._length(), **self._data}
+            self._folder.begin(settings | {"settings": self._settings})
+            records = Records(self._folder.path, self.position.step)
+        if output.verbose:
+            last_step = self._plan.last_step(self._feed, self.position)
+            progress = Progress(self.position.step, last_step, follows_steps=output.verbose != 2)
+        self._reporter = Reporter(records, progress)
+
+    def batches(self) -> Iterator[Batch]:
+        """Each batch in turn. A checkpoint falls between two, after all that the caller did for the first."""
+        first, self._first = self._first, None
+        timer = CheckpointTimer(self._output.checkpoint_every, self.position.step)
+        saved_step, built = self.position.step, len(variables_of(self._state))
+        for batch, after in itertools.chain([first], self._stream) if first else ():
+            self._reporter.begin(batch)
+            yield batch
+            self._reporter.end(batch)
+            if after.own_steps == 1 and len(variables_of(self._state)) != built:
+                # An eager step makes its variables only as it runs.
+                self.statistics = self._local_statistics()
+                self.statistics.average()
+                broadcast.broadcast_variables(variables_of(self._state))
+            self.position = after
+            if self._stopped:
+                break
+            if self._folder and timer.is_due(after.step):
+                saved_step = self._save(self._folder)
+        if self._folder and saved_step != self.position.step:
+            self._save(self._folder)
+        self._reporter.close()
+
+    def _save(self, folder: RunFolder) -> int:
+        def write() -> None:
+            self._reporter.flush()
+            extras = self.extras()
+            layouts, arrays = checkpoint.capture(self._state)
+            meta = {
+                "seed": world.current().seed,
+                "position": dataclasses.asdict(self.position),
+                "length": self._length(),
+                "stopped": self._stopped,
+                "data": self._data,
+                "settings": self._settings,
+                "history": self.history,
+                "state": layouts,
+            }
+            folder.save(Checkpoint(meta | extras.meta, arrays | extras.arrays), self.position.step)
+
+        self.statistics.average()
+        control.on_chief(write)
+        return self.position.step
+
+    def report(self, values: Mapping[str, Any]) -> None:
+        """Put the scalars of a step in its entry. Not collective."""
+        self._reporter.add({key: value for key, value in values.items() if value.shape.rank == 0})
+
+    def record(self, batch: Batch, values: Mapping[str, Any], prefix: Callable[[str], str] = str) -> None:
+        """Keep `values` in the history, print them, and put them in the step's entry. Not collective."""
+        values = plain(values)
+        self.history.append({"step": batch.step, "epoch": batch.epoch, "values": values})
+        self._reporter.add({prefix(key): value for key, value in values.items()})
+        epoch = f"epoch {batch.epoch + 1}/{self._plan.epochs}  " if self._plan.epochs else ""
+        self._reporter.line(f"{epoch}step {batch.step}  {describe(values)}")
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    @property
+    def is_complete(self) -> bool:
+        return self._stopped or self._plan.is_complete(self.position)
+
+    def export(self) -> None:
+        """Save each model of the state under its name, and let a further call on the folder follow this one."""
+        if self._folder is None:
+            return
+        for name, thing in self._state.items():
+            if isinstance(thing, keras.Model) and self.position.own_steps:
+                control.on_chief(self._folder.export, name, thing)
+        if self.is_complete:
+            stages.complete(self._folder.path, self._stage, self.position.step, variables_of(self._state))

@@ -1,0 +1,105 @@
+"""Turning passes over the data into numbered steps and epochs."""
+
+import contextlib
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+
+from hvdtrain.parallel.batch_slice import Slice
+from hvdtrain.runtime import notices
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.training.batch import Batch
+from hvdtrain.training.feed import Cursor, Feed, Part
+from hvdtrain.training.inputs import require_count
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a run has come. None of it depends on the number of ranks."""
+
+    step: int = 0  # steps taken, in all calls that share the run folder
+    own_steps: int = 0  # of those, in this call
+    epoch: int = 0
+    in_epoch: int = 0  # steps taken in this epoch
+    passes: int = 0  # whole passes over the data
+    offset: int = 0  # batches taken from this pass
+    clock: int = 0  # keys the next batch's randomness
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run is complete after `epochs` or `steps`. It pauses after the step `stop_at`."""
+
+    epochs: int | None = None
+    steps: int | None = None
+    steps_per_epoch: int | None = None
+    stop_at: int | None = None
+
+    def __post_init__(self) -> None:
+        require_count("epochs", self.epochs, least=0)
+        for name in ("steps", "steps_per_epoch", "stop_at"):
+            require_count(name, getattr(self, name))
+
+    def is_complete(self, at: Position) -> bool:
+        return _reached(at.epoch, self.epochs) or _reached(at.own_steps, self.steps)
+
+    def is_over(self, at: Position) -> bool:
+        return self.is_complete(at) or _reached(at.step, self.stop_at)
+
+    def last_step(self, feed: Feed, at: Position) -> int | None:
+        """The step after which this call will return, if that can be known."""
+        ends = [self.stop_at, None if self.steps is None else at.step + self.steps - at.own_steps]
+        if self.epochs is not None and (per_epoch := self.steps_per_epoch or feed.steps):
+            ends.append(at.step + (self.epochs - at.epoch) * per_epoch - at.in_epoch)
+        return min((end for end in ends if end is not None), default=None)
+
+
+def _reached(count: int, limit: int | None) -> bool:
+    return limit is not None and count >= limit
+
+
+def batch_of(part: Part, seed: int, at: Position, *, ends_epoch: bool = False) -> Batch:
+    where = Slice(seed, at.clock, part.start, part.count, part.size)
+    return Batch(part.data, at.step + 1, at.epoch, ends_epoch, where)
+
+
+def batches(feed: Feed, plan: Plan, seed: int, at: Position) -> Generator[tuple[Batch, Position], None, None]:
+    """The batches from `at` on, each with the position after it. Every rank must read them in step."""
+    while not plan.is_over(at):
+        before = at
+        with contextlib.closing(feed.read(Cursor(seed, at.clock, at.passes, at.offset))) as parts:
+            for part, ends_pass in _marking_last(parts):
+                ends_epoch = ends_pass or at.in_epoch + 1 == plan.steps_per_epoch
+                if ends_pass and at.in_epoch + 1 < (plan.steps_per_epoch or 0):
+                    notices.warn_once("the data ran out before steps_per_epoch, which ends that epoch early")
+                batch, at = batch_of(part, seed, at, ends_epoch=ends_epoch), _after(at, ends_epoch, ends_pass)
+                yield batch, at
+                if plan.is_over(at):
+                    return
+        if at.offset:
+            # Shards on another number of ranks can be shorter than the part of them that was read before.
+            at = replace(at, epoch=at.epoch + 1, in_epoch=0, passes=at.passes + 1, offset=0)
+        elif at == before:
+            if at.own_steps == 0:
+                raise InputError("the dataset has no batches; check its path, any filter, and drop_remainder")
+            notices.warn_once("the data ran out and cannot be read again, so training ends; pass a dataset instead")
+            return
+
+
+def _after(at: Position, ends_epoch: bool, ends_pass: bool) -> Position:
+    return Position(
+        step=at.step + 1,
+        own_steps=at.own_steps + 1,
+        epoch=at.epoch + ends_epoch,
+        in_epoch=0 if ends_epoch else at.in_epoch + 1,
+        passes=at.passes + ends_pass,
+        offset=0 if ends_pass else at.offset + 1,
+        clock=at.clock + 1,
+    )
+
+
+def _marking_last(parts: Iterator[Part]) -> Iterator[tuple[Part, bool]]:
+    part = next(parts, None)
+    while part is not None:
+        following = next(parts, None)
+        yield part, following is None
+        part = following

@@ -1,0 +1,99 @@
+"""Feeding from streams of batches, about which the ranks must compare notes.
+
+They do so for a window of batches at a time, not for every step.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import numpy as np
+
+from hvdtrain.runtime import control, world
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.training import prefetch, sampler, structures
+from hvdtrain.training.batch_streams import BatchStream
+from hvdtrain.training.feed import Cursor, Part
+
+_WINDOW = 8
+
+
+def _arrays(batch: Any) -> tuple[Any, int]:
+    arrays = structures.apply(lambda leaf: np.asarray(structures.as_array(leaf)), batch)
+    return arrays, structures.length(arrays, "a batch of the dataset (is it batched?)")
+
+
+class GlobalBatchFeed:
+    """Every rank reads the same global batches, and keeps its slice of each."""
+
+    uniform = True
+
+    def __init__(self, stream: BatchStream, transform: Callable[[Any], Any]) -> None:
+        self._stream, self._transform = stream, transform
+        self.steps = stream.steps
+        self.description = {"input": "global batches", "batches": stream.steps}
+
+    def read(self, cursor: Cursor) -> Generator[Part, None, None]:
+        with contextlib.closing(prefetch.ahead(self._sliced(cursor), _WINDOW)) as sliced:
+            for first in itertools.count(cursor.offset, _WINDOW):
+                window = list(itertools.islice(sliced, _WINDOW))
+                _require_same(control.collect("the reading of a dataset", [mark for _, mark in window]), first)
+                yield from (part for part, _ in window)
+                if len(window) < _WINDOW:
+                    return
+
+    def _sliced(self, cursor: Cursor) -> Iterator[tuple[Part, int]]:
+        place = world.current()
+        for batch, size in map(_arrays, self._stream.read(cursor)):
+            if size:
+                start, count = sampler.slice_of(size, place.rank, place.size)
+                own = structures.rows(batch, start, count) if count else structures.rows(batch, 0, 1)
+                data = structures.to_tensors(self._transform(own), cast_floats=False)
+                yield Part(data, start, count, size), structures.fingerprint(batch) if place.size > 1 else 0
+
+
+def _require_same(marks: list[list[int]], first: int) -> None:
+    for rank, own in enumerate(marks):
+        for index, (chiefs, others) in enumerate(itertools.zip_longest(marks[0], own), first):
+            if chiefs != others:
+                raise InputError(
+                    f"ranks 0 and {rank} read different data at batch {index} of the dataset; make it "
+                    "deterministic and the same on every rank, or pass a function that returns a rank's own shard"
+                )
+
+
+class ShardFeed:
+    """Each rank reads batches of its own. A global batch is one from each rank that has any left."""
+
+    uniform = False
+
+    def __init__(self, stream: BatchStream, transform: Callable[[Any], Any]) -> None:
+        self._stream, self._transform = stream, transform
+        self._filler: Any = None
+        lengths = control.collect("the reading of shards", stream.steps)
+        self.steps = None if None in lengths else max(length or 0 for length in lengths)
+        self.description: dict[str, Any] = {"input": "shards"}
+
+    def read(self, cursor: Cursor) -> Generator[Part, None, None]:
+        rank = world.current().rank
+        with contextlib.closing(prefetch.ahead(self._own(cursor), _WINDOW)) as own:
+            while True:
+                window = list(itertools.islice(own, _WINDOW))
+                everyone = control.collect("the reading of shards", [count for _, count in window])
+                if self._filler is None and any(everyone):
+                    self._share_filler(window, donor=next(r for r, counts in enumerate(everyone) if counts))
+                for index, counts in enumerate(itertools.zip_longest(*everyone, fillvalue=0)):
+                    data = window[index][0] if counts[rank] else self._filler
+                    yield Part(data, sum(counts[:rank]), counts[rank], sum(counts))
+                if max(map(len, everyone)) < _WINDOW:
+                    return
+
+    def _own(self, cursor: Cursor) -> Iterator[tuple[Any, int]]:
+        for batch, count in map(_arrays, self._stream.read(cursor)):
+            if count:
+                yield structures.to_tensors(self._transform(batch), cast_floats=False), count
+
+    def _share_filler(self, window: list[tuple[Any, int]], donor: int) -> None:
+        example = structures.apply(lambda tensor: tensor[:1].numpy(), window[0][0]) if window else None
+        self._filler = structures.to_tensors(control.share("the reading of shards", example, donor), cast_floats=False)

@@ -1,0 +1,78 @@
+"""Training the network. Nothing here differs from the code for one GPU."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+import hvdtrain
+from hvdtrain.workloads.mnist import data, data_file
+from hvdtrain.workloads.mnist.model import build_model
+from hvdtrain.workloads.mnist.settings import MnistSettings
+
+_TEST_BATCH_SIZE = 500
+
+
+def compiled_model(learning_rate: float) -> keras.Model:
+    model = build_model()
+    optimizer = hvdtrain.DistributedOptimizer(keras.optimizers.Adam(learning_rate))
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
+    return model
+
+
+def step_for(model: keras.Model) -> Callable[[hvdtrain.Batch], dict[str, Any]]:
+    def step(batch: hvdtrain.Batch) -> dict[str, Any]:
+        images, labels = batch.data
+        with tf.GradientTape() as tape:
+            loss = model.loss(labels, model(_pixels(images), training=True))
+            scaled_loss = model.optimizer.scale_loss(loss)
+        model.optimizer.apply(tape.gradient(scaled_loss, model.trainable_weights), model.trainable_weights)
+        return {"loss": loss}
+
+    return step
+
+
+def _pixels(images: Any) -> tf.Tensor:
+    return tf.cast(images, tf.float32) / 255
+
+
+def train(settings: MnistSettings) -> None:
+    world = hvdtrain.init(settings.seed)
+    digits = hvdtrain.on_chief(data.load, settings.data, settings.mirror)
+    run_dir = settings.run_dir or Path("runs") / f"{digits.name}-np{world.size}-bs{settings.batch_size}"
+    model = compiled_model(settings.learning_rate)
+    loop = hvdtrain.Loop(
+        digits.train,
+        state={"model": model, "optimizer": model.optimizer},
+        batch_size=settings.batch_size,
+        epochs=settings.epochs,
+        stop_at=settings.steps,
+        run_dir=run_dir,
+        checkpoint_every=settings.checkpoint_every,
+        config={
+            "workload": "mnist",
+            "data_checksum": digits.checksum(),
+            "learning_rate": settings.learning_rate,
+        },
+    )
+    step = loop.step(step_for(model))
+    test_images, test_labels = _pixels(digits.test[0]).numpy(), digits.test[1]
+
+    def test_accuracy() -> float:
+        return hvdtrain.evaluate(model, test_images, test_labels, batch_size=_TEST_BATCH_SIZE, verbose=0)[1]
+
+    hvdtrain.on_chief(print, f"Training on {len(digits.train[1]):,} images; writing to {run_dir}", flush=True)
+    started, accuracy = time.monotonic(), None
+    for batch in loop:
+        step(batch)
+        accuracy = test_accuracy() if batch.ends_epoch else None
+        if accuracy is not None:
+            loop.record(test_accuracy=accuracy)
+    accuracy = test_accuracy() if accuracy is None else accuracy
+    elapsed = time.monotonic() - started
+    hvdtrain.on_chief(data_file.write, run_dir, world.size, settings.batch_size)
+    summary = f"Total elapsed: {elapsed:.4f}s, accuracy: {accuracy:.4f} n_gpu: {world.size}, bs: {settings.batch_size}"
+    hvdtrain.on_chief(print, summary, flush=True)
