@@ -1,9 +1,8 @@
 """Horovod's tensor operations, made safe to use in graphs.
 
-Horovod pairs tensors across ranks by the name of their graph node, and declares its operations free of
-side effects. Left so, ranks whose graphs differ mix up tensors, and TensorFlow may fold or prune an
-operation on one rank that the others then wait for. Here a name depends only on an exchange's label and
-the position within it, and each exchange is tied to a variable, which fixes its place in the graph.
+Horovod pairs tensors across ranks by the name of their graph node, so ranks whose graphs differ would mix
+them up. Here a name depends only on an exchange's label and the position within it. Exchanges with one
+label take turns through a variable, their ticket.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,7 +35,7 @@ class Exchange:
     def __init__(self, label: str) -> None:
         self._label = label
         self._alone = world.current().size == 1
-        self._zero: tf.Tensor | None = None
+        self._turn: tf.Tensor | None = None
         self._issued = 0
         self._results: list[tf.Tensor] = []
 
@@ -50,13 +49,13 @@ class Exchange:
                 "applies the gradients, or keep it on an inner function that only computes them"
             )
         if not tf.executing_eagerly():
-            self._zero = _ticket(self._label).read_value()
+            self._turn = _ticket(self._label).read_value()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None and self._zero is not None:
+        if kind is None and self._turn is not None:
             with tf.control_dependencies(self._results):
-                _ticket(self._label).assign(self._zero, read_value=False)
+                _ticket(self._label).assign(self._turn, read_value=False)
 
     def sum(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """The sums over ranks of tensors of one type, which travel as one message."""
@@ -91,12 +90,13 @@ class Exchange:
         sent = [tf.stop_gradient(tensor) for tensor in tensors]
         if self._alone:
             return sent
-        if self._zero is not None:
-            # A reshape costs nothing, and one that depends on a variable cannot be folded to a constant.
-            sent[0] = tf.reshape(sent[0], tf.shape(sent[0]) + self._zero)
-        results = operation(sent, name=f"{self._label}_{self._issued}_of_hvdtrain", ignore_name_scope=True)
+        with tf.control_dependencies([] if self._turn is None else [self._turn]):
+            results = operation(sent, name=f"{self._label}_{self._issued}_of_hvdtrain", ignore_name_scope=True)
         self._issued += 1
-        if self._zero is not None:
+        if self._turn is not None:
+            # TensorFlow would have each stateful operation wait for the one before it.
+            if ordering := results[0].graph.experimental_acd_manager:
+                ordering.run_independently(results[0].op)
             self._results += results
             for result, shape in zip(results, shapes, strict=True):
                 result.set_shape(shape)

@@ -30,15 +30,16 @@ def _results(metric: Any) -> Logs:
 class MetricStates:
     """Surrounds one step. The step adds to states of zero; those are summed, and added to the earlier ones."""
 
-    def __init__(self, metrics: Callable[[], Sequence[Any]]) -> None:
-        self._metrics = metrics
+    def __init__(self, metrics: Callable[[], Sequence[Any]], output_losses: Callable[[], Sequence[Any]] = list) -> None:
+        """`output_losses` gives those of the metrics in which Keras keeps the loss of each output."""
+        self._metrics, self._output_losses = metrics, output_losses
         self._origins: dict[str, tuple[Any, str]] = {}
 
     def observe(self, step: Callable[[], Any]) -> Logs:
         """Run `step`, and note which of the values it returns are a metric's result under another name."""
         produced: list[tuple[Any, Any, str]] = []
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_batch_means_weighted())
+            stack.enter_context(_batch_means_weighted(self._output_losses))
             for metric in self._metrics():
                 stack.enter_context(replaced(metric, "result", _noting(metric, produced)))
             logs = step()
@@ -119,13 +120,15 @@ def _summed(tensors: list[tf.Tensor], counts: tf.Tensor) -> list[tf.Tensor]:
 
 
 @contextlib.contextmanager
-def _batch_means_weighted() -> Iterator[None]:
+def _batch_means_weighted(output_losses: Callable[[], Sequence[Any]]) -> Iterator[None]:
     """A `Mean` that is fed one number a batch gets each rank's number with that rank's share."""
     plain = keras.metrics.Mean.update_state
 
     def update_state(metric: Any, values: Any, sample_weight: Any = None) -> Any:
         if sample_weight is None and batch_slice.notes() and tf.convert_to_tensor(values).shape.rank == 0:
-            sample_weight = batch_slice.current().share()
+            part = batch_slice.current()
+            # Keras weights an output's loss by the batch size only where its trace knows that size.
+            sample_weight = part.examples if metric in output_losses() else part.share()
         return plain(metric, values, sample_weight)
 
     with replaced(keras.metrics.Mean, "update_state", update_state):

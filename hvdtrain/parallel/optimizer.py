@@ -224,7 +224,7 @@ def _weighted(tensors: list[tf.Tensor], factor: tf.Tensor | None) -> list[tf.Ten
         # At a factor of zero this selects zeros, so a filler's NaN goes no further.
         return [tf.math.multiply_no_nan(tensor, tf.cast(factor, tensor.dtype)) for tensor in tensors]
 
-    return tf.cond(tf.equal(factor, 1.0), lambda: tensors, multiplied, strict=True)
+    return tf.cond(tf.equal(factor, 1.0), lambda: tensors, multiplied)
 
 
 def _gather_slices(exchange: Exchange, grad: tf.IndexedSlices, factor: tf.Tensor | None) -> tf.IndexedSlices:

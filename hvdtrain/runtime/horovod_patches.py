@@ -9,7 +9,7 @@ VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 
 # Raise this with every change below, so that earlier builds are made again.
-REVISION = 1
+REVISION = 2
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,12 @@ PATCHES = (
         'list(APPEND TF_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/xla_mpi_ops.cc")',
         "",
     ),
-    # Debugging information is a third of the build's time and nearly all of its size.
+    # Otherwise TensorFlow may fold, merge or prune a collective on one rank, and the others wait for ever.
+    *(
+        Patch("horovod/tensorflow/mpi_ops.cc", f'REGISTER_OP("{name}")', f'REGISTER_OP("{name}").SetIsStateful()')
+        for name in ("HorovodAllreduce", "HorovodGroupedAllreduce", "HorovodAllgather", "HorovodBroadcast")
+    ),
+    # Debugging information makes the build slow and large.
     Patch("CMakeLists.txt", "# MPI\n", 'string(APPEND CMAKE_CXX_FLAGS_RELWITHDEBINFO " -g0")\n# MPI\n'),
     # Python 3.12 has no distutils.
     Patch(

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from hvdtrain.parallel.loss_terms import LossTerms
+from hvdtrain.parallel.metric_states import MetricStates
 from hvdtrain.parallel.optimizer import DistributedOptimizer
 from hvdtrain.runtime import control
 from hvdtrain.runtime.errors import InputError
@@ -95,7 +96,7 @@ class Loop:
         if function is None:
             return functools.partial(self.step, eager=eager)
         terms = LossTerms(uniform=self._feed.uniform)
-        step = Step(function, metrics=self._metrics, terms=terms, eager=eager, autograph=True)
+        step = Step(function, metrics=MetricStates(self._metrics), terms=terms, eager=eager, autograph=True)
         self._steps.append(step)
 
         @functools.wraps(function)

@@ -26,7 +26,8 @@ _EXAMPLES = 4
 
 def loss_without_effects(model: Any, data: Any, *, training: bool) -> tf.Tensor:
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    with keras.StatelessScope(collect_losses=True):
+    regularised = [(weight, weight) for weight in model.trainable_weights if weight.regularizer]
+    with keras.StatelessScope(regularised, collect_losses=True):
         y_pred = model(x, training=training) if model._call_has_training_arg else model(x)
         return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=training)
 

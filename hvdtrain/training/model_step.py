@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from hvdtrain.parallel import batch_slice, collectives, keras_hooks
 from hvdtrain.parallel.loss_terms import LossTerms
+from hvdtrain.parallel.metric_states import MetricStates
 from hvdtrain.parallel.patching import replaced
 from hvdtrain.runtime import control, world
 from hvdtrain.runtime.errors import InputError
@@ -55,7 +56,7 @@ class ModelStep:
             keras_hooks.warn_if_xla_was_asked(model, "a custom train_step cannot be split around its collectives")
         self._step = Step(
             self._split_around_collectives if xla and stock and not alone else lambda batch: self._method(batch.data),
-            metrics=lambda: model.metrics,
+            metrics=MetricStates(lambda: model.metrics, lambda: getattr(model._compile_loss, "metrics", [])),
             terms=self._terms,
             eager=model.run_eagerly,
             jit_compile=xla and alone,

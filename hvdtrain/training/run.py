@@ -67,7 +67,7 @@ class Run:
         if (path := control.share("the start of training", output.run_dir)) is not None:
             self._stage = stages.find(Path(path), variables_of(state))
             self._folder = RunFolder(Path(path), self._stage.number)
-            self.saved = control.on_chief(self._folder.newest)
+            self.saved = control.on_chief(self._folder.open)
         self.position = self._resume(self.saved.meta) if self.saved else self._first_position(first_epoch)
         self._open_stream()
 

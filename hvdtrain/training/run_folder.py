@@ -27,8 +27,12 @@ class RunFolder:
     def _checkpoints(self, stage: int) -> list[Path]:
         return sorted((self.path / "checkpoints").glob(f"stage-{stage}-step-*.zip"))
 
-    def newest(self) -> Checkpoint | None:
-        """The last whole checkpoint of this stage."""
+    def open(self) -> Checkpoint | None:
+        """Create the folder, since callbacks may write into it, and return this stage's last whole checkpoint."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot create {self.path}: {error.strerror}; choose another run folder") from None
         self._require_ours()
         files = self._checkpoints(self._stage)
         for path in reversed(files):

@@ -1,7 +1,7 @@
 """A function of one batch, traced once for batches of any length and run in step with the other ranks."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -47,14 +47,14 @@ class Step:
         self,
         function: Callable[[Batch], Any],
         *,
-        metrics: Callable[[], Sequence[Any]] | None = None,
+        metrics: MetricStates | None = None,
         terms: LossTerms | None = None,
         eager: bool = False,
         autograph: bool = False,
         jit_compile: bool = False,
     ) -> None:
         self._function = function
-        self._states = MetricStates(metrics) if metrics else None
+        self._states = metrics
         self._terms = terms
         self._eager = eager
         self._autograph = autograph

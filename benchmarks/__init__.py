@@ -1,0 +1,1 @@
+"""Timings of the training step against its peers. `make bench` runs them."""

@@ -1,0 +1,37 @@
+"""What every contender shares: the data, the number of steps, and the way to report."""
+
+import json
+import sys
+import time
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+PER_RANK = 64
+WARM_UP = 20
+TIMED = 100
+STEPS = WARM_UP + TIMED
+MARK = "RESULT "
+
+
+def digits(count: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Noise in MNIST's shape. The time of a step does not depend on the values."""
+    rng = np.random.default_rng(seed)
+    return rng.integers(256, size=(count, 28, 28, 1), dtype=np.uint8), rng.integers(10, size=count, dtype=np.uint8)
+
+
+class Stopwatch:
+    """Times the whole loop, input included, from the end of the warm-up."""
+
+    def __init__(self) -> None:
+        self._ticks: list[float] = []
+
+    def tick(self) -> None:
+        self._ticks.append(time.perf_counter())
+
+    def report(self, weights: Sequence[np.ndarray]) -> None:
+        assert len(self._ticks) == STEPS
+        milliseconds = 1000 * (self._ticks[-1] - self._ticks[WARM_UP - 1]) / TIMED
+        checksum = zlib.crc32(b"".join(weight.tobytes() for weight in weights))
+        sys.stdout.write(MARK + json.dumps({"ms": milliseconds, "weights": checksum}) + "\n")

@@ -1,0 +1,44 @@
+import sys
+
+import pytest
+
+from tests.harness import processes
+from tests.harness.processes import HVDTRAIN
+
+
+@pytest.mark.parametrize("command", [[], ["mnist"], ["run"], ["plot"], ["setup"]], ids=str)
+def test_help_answers_without_tensorflow(command):
+    result = processes.succeed([sys.executable, "-X", "importtime", *HVDTRAIN[1:], *command, "--help"])
+    assert result.stdout.startswith("usage: hvdtrain")
+    assert "tensorflow" not in result.stderr
+
+
+def test_importing_the_package_changes_nothing():
+    code = (
+        "import os, sys; before = dict(os.environ); import hvdtrain; hvdtrain.init; "
+        "print(before == dict(os.environ), {'tensorflow', 'mpi4py.MPI', 'horovod'} & set(sys.modules))"
+    )
+    assert processes.succeed([sys.executable, "-c", code]).stdout == "True set()\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["mnist", "--batch_size", "0"], "--batch-size is 0; give 1 or more"),
+        (["mnist", "--learning-rate", "nan"], "--learning-rate is nan"),
+        (["mnist", "--epochs", "ten"], "invalid int value: 'ten'"),
+        (["mnist", "--num_gpus", "0"], "not a number of ranks"),
+        (["mnist", "-np", "2", "--data", "absent"], "absent does not exist; check --data"),
+        (["mnist", "--seed", str(2**32)], "is not a whole number from 0 to"),
+        (["mnist", "--mirror", "/folder"], "give an http:// or https:// URL"),
+        (["run", "-np", "2", "absent.py"], "absent.py is not a file"),
+        (["plot", "absent"], "absent does not exist"),
+        ([], "required: COMMAND"),
+    ],
+)
+def test_mistake_gets_one_line_and_a_failing_status(tmp_path, words, message):
+    result = processes.run([*HVDTRAIN, *words], cwd=tmp_path)
+    (line,) = result.stderr.splitlines()
+    assert message in line
+    assert result.returncode != 0
+    assert not list(tmp_path.iterdir())

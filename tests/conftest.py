@@ -1,0 +1,44 @@
+import functools
+
+import pytest
+
+from tests.harness import processes
+from tests.harness.ranks import Ranks
+
+_ranks = functools.cache(Ranks)
+
+
+def pytest_generate_tests(metafunc):
+    chosen = any(mark.args[0] == "ranks" for mark in metafunc.definition.iter_markers("parametrize"))
+    if "ranks" in metafunc.fixturenames and not chosen:
+        metafunc.parametrize("ranks", [1, 2, 3], indirect=True, ids=lambda size: f"{size}ranks")
+
+
+def pytest_collection_modifyitems(items):
+    """Tests on the same number of ranks run together, and so share one launch."""
+    items.sort(key=lambda item: getattr(item, "callspec", None) and item.callspec.params.get("ranks", 0) or 0)
+
+
+def pytest_sessionfinish():
+    Ranks.stop_any()
+
+
+@pytest.fixture
+def ranks(request):
+    return _ranks(request.param)
+
+
+@pytest.fixture(scope="session")
+def mnist_folder():
+    folder = processes.ROOT.parent / "shared" / "data" / "mnist"
+    if not folder.is_dir():
+        pytest.skip(f"the MNIST files are not in {folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def one_rank():
+    """Runs a function on a world of one rank: the reference where plain Keras has other random numbers."""
+    reference = Ranks(1, lasting=True)
+    yield lambda *args, **kwargs: reference.run(*args, **kwargs)[0]
+    reference.stop()

@@ -1,0 +1,55 @@
+"""Running commands with a timeout that leaves no rank behind."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import psutil
+
+from hvdtrain.runtime import environment
+
+ROOT = Path(__file__).parents[2]
+HVDTRAIN = [sys.executable, "-m", "hvdtrain"]
+
+# Importing TensorFlow in this process changes the environment, and commands must not inherit that.
+_ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
+
+
+def user_environment(**variables):
+    path = os.pathsep.join([str(environment.scripts_folder()), _ENVIRONMENT["PATH"]])
+    root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    return _ENVIRONMENT | root | {"PATH": path} | {name: str(value) for name, value in variables.items()}
+
+
+def kill_tree(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+def run(command, *, cwd=ROOT, timeout=240, **variables):
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    process = subprocess.Popen(list(map(str, command)), cwd=cwd, env=user_environment(**variables), text=True, **pipes)
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    except BaseException:
+        kill_tree(process)
+        raise
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+def succeed(command, **options):
+    result = run(command, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def script(folder, source):
+    path = folder / "script.py"
+    path.write_text(textwrap.dedent(source))
+    return path

@@ -1,0 +1,53 @@
+"""One rank of a job that runs the functions that tests leave in a folder, one after another."""
+
+import contextlib
+import io
+import itertools
+import os
+import pickle
+import sys
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import hvdtrain
+from hvdtrain.runtime import notices
+
+SEED = 7
+
+
+def serve(folder, owner):
+    world = hvdtrain.init(seed=SEED)
+    import keras
+
+    for number in itertools.count():
+        while not (request := folder / f"{number}.request").exists():
+            if (folder / "stop").exists():
+                return
+            os.kill(owner, 0)
+            time.sleep(0.01)
+        keras.backend.clear_session(free_memory=False)
+        keras.utils.set_random_seed(SEED)
+        notices._given.clear()
+        reply = {"value": None, "error": None}
+        with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(io.StringIO()) as printed:
+            warnings.simplefilter("always", UserWarning)
+            try:
+                function, args, kwargs = pickle.loads(request.read_bytes())
+                reply["value"] = function(world, *args, **kwargs)
+            except Exception as error:
+                reply["error"] = f"{type(error).__name__}: {error}", traceback.format_exc()
+        reply["warnings"] = [
+            str(warning.message)
+            for warning in caught
+            if warning.filename == "hvdtrain" or "Gradients do not exist" in str(warning.message)
+        ]
+        reply["printed"] = printed.getvalue()
+        partial = folder / f"{number}.partial.{world.rank}"
+        partial.write_bytes(pickle.dumps(reply))
+        partial.replace(folder / f"{number}.reply.{world.rank}")
+
+
+if __name__ == "__main__":
+    serve(Path(sys.argv[1]), int(sys.argv[2]))

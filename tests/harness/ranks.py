@@ -1,0 +1,113 @@
+"""Real MPI ranks that many tests share, since starting them takes seconds."""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import cloudpickle
+import psutil
+import pytest
+
+from tests.harness import processes
+
+_TIMEOUT = 120
+_AFTER_AN_ERROR = 5
+
+
+@dataclass
+class Reply:
+    values: list
+    warnings: list  # of all ranks
+    printed: list
+
+
+class Ranks:
+    """Runs `function(world, ...)` on every rank. An idle job is not free, so each ends the last, unless `lasting`."""
+
+    _running = None
+
+    def __init__(self, size, lasting=False):
+        self.size, self._lasting = size, lasting
+        self._process = None
+
+    def run(self, function, *args, **kwargs):
+        """What each rank returned."""
+        return self.observe(function, *args, **kwargs).values
+
+    def observe(self, function, *args, **kwargs):
+        replies = self._ask(function, args, kwargs)
+        for rank, reply in enumerate(replies):
+            if reply["error"]:
+                pytest.fail(f"rank {rank} of {self.size}:\n{reply['error'][1]}", pytrace=False)
+        warnings = [warning for reply in replies for warning in reply["warnings"]]
+        return Reply([reply["value"] for reply in replies], warnings, [reply["printed"] for reply in replies])
+
+    def error(self, function, *args, **kwargs):
+        """The type and message of the error, which every rank must raise."""
+        errors = [reply["error"] for reply in self._ask(function, args, kwargs)]
+        assert all(errors), "a rank raised nothing"
+        return errors[0][0]
+
+    def _start(self):
+        if not self._lasting:
+            Ranks.stop_any()
+            Ranks._running = self
+        self._number = 0
+        self._scratch = tempfile.TemporaryDirectory(prefix="hvdtrain-ranks-")
+        self._folder = Path(self._scratch.name)
+        server = [sys.executable, "-m", "tests.harness.rank_server", str(self._folder), str(psutil.Process().pid)]
+        with (self._folder / "log").open("w") as log:
+            self._process = subprocess.Popen(
+                [*processes.HVDTRAIN, "run", "-np", str(self.size), *server],
+                cwd=processes.ROOT,
+                env=processes.user_environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def _ask(self, function, args, kwargs):
+        if self._process is None:
+            self._start()
+        (self._folder / "partial").write_bytes(cloudpickle.dumps((function, args, kwargs)))
+        (self._folder / "partial").replace(self._folder / f"{self._number}.request")
+        deadline, replies = time.monotonic() + _TIMEOUT, {}
+        while len(replies) < self.size and time.monotonic() < deadline and self._process.poll() is None:
+            time.sleep(0.02)
+            for rank in set(range(self.size)) - set(replies):
+                if (path := self._folder / f"{self._number}.reply.{rank}").exists():
+                    replies[rank] = pickle.loads(path.read_bytes())
+                    if replies[rank]["error"]:
+                        deadline = min(deadline, time.monotonic() + _AFTER_AN_ERROR)
+        self._number += 1
+        if len(replies) < self.size:
+            errors = "".join(reply["error"][1] for reply in replies.values() if reply["error"])
+            log = (self._folder / "log").read_text()[-4000:]
+            self.stop(patience=0)
+            pytest.fail(f"only ranks {sorted(replies)} of {self.size} answered\n{errors}\n{log}", pytrace=False)
+        return [replies[rank] for rank in range(self.size)]
+
+    def stop(self, patience=20):
+        if self._process is None:
+            return
+        (self._folder / "stop").touch()
+        try:
+            self._process.wait(patience)
+        except subprocess.TimeoutExpired:
+            processes.kill_tree(self._process)
+        self._scratch.cleanup()
+        self._process = None
+
+    @classmethod
+    def stop_any(cls):
+        if cls._running:
+            cls._running.stop()
+
+
+def on(*sizes):
+    """Run a test on these numbers of ranks only, not on 1, 2 and 3."""
+    return pytest.mark.parametrize("ranks", sizes, indirect=True, ids=lambda size: f"{size}ranks")

@@ -1,0 +1,35 @@
+import pytest
+
+from hvdtrain.runtime import environment
+from hvdtrain.runtime.environment import Launch
+
+YIELD = "OMPI_MCA_mpi_yield_when_idle"
+
+
+def test_both_speed_settings_come_unasked():
+    assert {"TF_ENABLE_ONEDNN_OPTS": "1", YIELD: "1"}.items() <= environment.missing_defaults({}).items()
+
+
+def test_users_variables_win():
+    assert not {"TF_ENABLE_ONEDNN_OPTS", YIELD} & set(environment.missing_defaults({"TF_ENABLE_ONEDNN_OPTS": "0", YIELD: "0"}))
+
+
+@pytest.mark.parametrize(("line", "ours"), [("mpi_yield_when_idle = 0", False), ("# mpi_yield_when_idle = 0", True)])
+def test_users_open_mpi_file_wins(tmp_path, line, ours):
+    (tmp_path / ".openmpi").mkdir()
+    (tmp_path / ".openmpi/mca-params.conf").write_text(f"btl = self\n{line}\n")
+    assert (YIELD in environment.missing_defaults({"HOME": str(tmp_path)})) == ours
+
+
+@pytest.mark.parametrize(
+    ("variables", "launch"),
+    [
+        ({}, None),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, None),
+        ({"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "4"}, Launch("srun", 2, 4)),
+        ({"OMPI_COMM_WORLD_SIZE": "8", "OMPI_COMM_WORLD_RANK": "5", "SLURM_STEP_NUM_TASKS": "2"}, Launch("mpirun", 5, 8)),
+        ({"PMI_SIZE": "2", "PMI_RANK": "1"}, Launch("mpiexec", 1, 2)),
+    ],
+)
+def test_launcher_is_recognised(variables, launch):
+    assert environment.launch(variables) == launch

@@ -1,0 +1,78 @@
+import json
+
+import numpy as np
+import pytest
+
+from hvdtrain import InputError
+from hvdtrain.tools import curves, plot
+from tests.harness import processes
+
+TABLE = "1.0000e+00 2.0000e+00 3.0000e+00 4.0000e+00\n2.5000e+00 1.5000e+00 1.2500e+00 5.0000e-01\n"
+TABLE += "0.0000e+00 0.0000e+00 7.5000e-01 7.5000e-01\n"
+LOSS, ACCURACY = [[1, 2.5], [2, 1.5], [3, 1.25], [4, 0.5]], [[2, 0.75]]
+RECORDS = "".join(
+    json.dumps({"step": step, "loss": loss} | ({"accuracy": 0.1, "val_accuracy": 0.75} if step == 2 else {})) + "\n"
+    for step, loss in LOSS
+)
+
+
+def assert_reads(path):
+    found = curves.read(path)
+    assert (found.loss.tolist(), found.accuracy.tolist()) == (LOSS, ACCURACY)
+
+
+SAVED = {
+    "clean": TABLE.encode(),
+    "bom_crlf_and_blank_rows": ("\n" + TABLE.replace("\n", "\n\n")).replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf16_with_tabs": TABLE.replace(" ", "\t").encode("utf-16"),
+    "commas": TABLE.replace(" ", ",").encode(),
+    "commas_and_spaces": TABLE.replace(" ", ", ").encode(),
+    "semicolons_and_decimal_commas": TABLE.replace(" ", ";").replace(".", ",").encode(),
+    "decimal_commas": TABLE.replace(".", ",").encode(),
+    "title": ("My run 2\n" + TABLE).encode(),
+    "row_labels": b"step,1,2,3,4\nloss,2.5,1.5,1.25,0.5\naccuracy,0,0,0.75,0.75\n",
+    "columns_under_a_header": b"step,loss,accuracy\n1,2.5,0\n2,1.5,0\n3,1.25,0.75\n4,0.5,0.75\n,,\n",
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_data_file_reads_as_people_save_it(tmp_path, form):
+    (path := tmp_path / "run.data").write_bytes(SAVED[form])
+    assert_reads(path)
+
+
+@pytest.mark.parametrize("text", [RECORDS, "\ufeff" + RECORDS.replace("\n", "\r\n\r\n"), RECORDS + '{"step": 5, "lo'])
+def test_run_folder_reads_with_validation_accuracy_first(tmp_path, text):
+    (tmp_path / "metrics.jsonl").write_bytes(text.encode())
+    assert_reads(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no steps yet"),
+        (TABLE[:-12], "3 rows of 3 or 4 numbers"),
+        (TABLE.replace("1.5000e+00", "n/a"), "line 2 of .* has 'n/a'"),
+        ("{oops\n" + RECORDS, "line 1 of .* is not a JSON object"),
+    ],
+)
+def test_bad_file_is_named(tmp_path, text, message):
+    (path := tmp_path / "run.data").write_text(text)
+    with pytest.raises(InputError, match=message):
+        curves.read(path)
+
+
+def test_loss_is_drawn_above_accuracy():
+    run = curves.Curves("a", np.array(LOSS), np.array(ACCURACY))
+    above, below = plot.draw([run, run], ["a", "_b"]).axes
+    assert [line.get_xydata().tolist() for line in above.lines] == [LOSS, LOSS]
+    assert [line.get_xydata().tolist() for line in below.lines] == [ACCURACY, ACCURACY]
+    assert [text.get_text() for text in above.get_legend().texts] == ["a", "_b"]
+
+
+def test_command_draws_folders_and_data_files_and_names_stay_text(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/metrics.jsonl").write_text(RECORDS)
+    (tmp_path / r"$\cost$.data").write_text(TABLE)
+    processes.succeed([*processes.HVDTRAIN, "plot", "run", r"$\cost$.data"], cwd=tmp_path)
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
