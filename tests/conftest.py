@@ -16,7 +16,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(items):
     """Tests on the same number of ranks run together, and so share one launch."""
-    items.sort(key=lambda item: getattr(item, "callspec", None) and item.callspec.params.get("ranks", 0) or 0)
+    items.sort(key=lambda item: item.callspec.params.get("ranks", 0) if hasattr(item, "callspec") else 0)
 
 
 def pytest_sessionfinish():

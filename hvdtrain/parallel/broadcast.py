@@ -17,6 +17,7 @@ _BUCKET_BYTES = 32 * 2**20
 _CARRIED = (tf.uint8, tf.int8, tf.int32, tf.int64, tf.float16, tf.float32, tf.float64)
 
 
+@tf.autograph.experimental.do_not_convert
 def broadcast_variables(*objects: Any, root: int = 0) -> None:
     """Overwrite the variables of models, optimizers and lists of variables with those of rank `root`.
 

@@ -79,6 +79,7 @@ class Distributor:
         self._plain_scale_loss = optimizer.scale_loss
         vars(optimizer).update(apply=self.apply, apply_gradients=self.apply_gradients, scale_loss=self.scale_loss)
 
+    @tf.autograph.experimental.do_not_convert
     def scale_loss(self, loss: Any) -> Any:
         """Keras's loss scaling. Inside a step, it also weights the loss by this rank's share."""
         loss = self._plain_scale_loss(loss)
@@ -92,17 +93,20 @@ class Distributor:
             weight = tf.sign(weight) * world.current().size
         return loss * tf.cast(weight, loss.dtype)
 
+    @tf.autograph.experimental.do_not_convert
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], *, weight: Any = None) -> Any:
         pairs = list(grads_and_vars)
         self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs], weight=weight)
         return self._optimizer._iterations
 
+    @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None, *, weight: Any = None) -> None:
         """Average `grads` over the ranks, then update. Every rank must call."""
         if getattr(_thread, "updating", False):
             # An optimizer around this one has averaged already.
             return self._plain_apply(grads, trainable_variables)
-        if isinstance(sys._getframe(1).f_locals.get("self"), keras.optimizers.LossScaleOptimizer):
+        # The caller is two frames up, beyond the decorator.
+        if sys._getframe(2).f_globals.get("__name__") == keras.optimizers.LossScaleOptimizer.__module__:
             raise InputError(
                 "a LossScaleOptimizer around a distributed optimizer hangs when one rank overflows; "
                 "write DistributedOptimizer(LossScaleOptimizer(optimizer))"

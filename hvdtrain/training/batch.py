@@ -49,6 +49,7 @@ class Batch:
         """A seed for `tf.random.stateless_*` for each row, whichever rank has it: int64 of shape (rows, 2)."""
         return randomness.example_seeds(self._slice, self.positions)
 
+    @tf.autograph.experimental.do_not_convert
     def mean(self, values: Any, weights: Any = None) -> tf.Tensor:
         """This rank's part in the mean of `values` over the global batch. Call it inside a step.
 

@@ -1,5 +1,6 @@
 """Showing how far a run has come: one bar on a terminal, plain lines anywhere else. The chief's alone."""
 
+import os
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +27,10 @@ class Progress:
         self._bar: tqdm[Any] | None = None
         if self._terminal:
             layout = "{n_fmt}/{total_fmt} |{bar}| {desc}" if last_step else "step {n_fmt}  {desc}"
-            self._bar = tqdm(total=last_step, initial=step, file=self._terminal, bar_format=layout, dynamic_ncols=True)
+            # Some terminals report a size of zero, at which tqdm draws nothing.
+            sized = os.get_terminal_size(self._terminal.fileno()).columns > 0
+            size: dict[str, Any] = {"dynamic_ncols": True} if sized else {"ncols": 80, "nrows": 24}
+            self._bar = tqdm(total=last_step, initial=step, file=self._terminal, bar_format=layout, **size)
         self._origin: tuple[float, int, int] | None = None
         self._examples = 0
         self._next_line = 0.0

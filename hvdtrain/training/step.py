@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 
 from hvdtrain.parallel import batch_slice, randomness
 from hvdtrain.parallel.batch_slice import Slice, StepNotes
@@ -111,8 +112,7 @@ class Step:
         batch = Batch(tf.nest.pack_sequence_as(structure, flat), step, epoch, ends_epoch > 0, Slice(*where))
         function = self._function
         if self._autograph and not tf.executing_eagerly():
-            enabled = tf.__internal__.autograph.control_status_ctx()
-            function = tf.__internal__.autograph.tf_convert(function, enabled, convert_by_default=True)
+            function = tf.__internal__.autograph.tf_convert(function, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
         with step_context(self._terms):
             return self._states.observe(lambda: function(batch)) if self._states else function(batch)
 

@@ -11,7 +11,9 @@ def test_both_speed_settings_come_unasked():
 
 
 def test_users_variables_win():
-    assert not {"TF_ENABLE_ONEDNN_OPTS", YIELD} & set(environment.missing_defaults({"TF_ENABLE_ONEDNN_OPTS": "0", YIELD: "0"}))
+    assert not {"TF_ENABLE_ONEDNN_OPTS", YIELD} & set(
+        environment.missing_defaults({"TF_ENABLE_ONEDNN_OPTS": "0", YIELD: "0"})
+    )
 
 
 @pytest.mark.parametrize(("line", "ours"), [("mpi_yield_when_idle = 0", False), ("# mpi_yield_when_idle = 0", True)])
@@ -27,7 +29,10 @@ def test_users_open_mpi_file_wins(tmp_path, line, ours):
         ({}, None),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, None),
         ({"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "4"}, Launch("srun", 2, 4)),
-        ({"OMPI_COMM_WORLD_SIZE": "8", "OMPI_COMM_WORLD_RANK": "5", "SLURM_STEP_NUM_TASKS": "2"}, Launch("mpirun", 5, 8)),
+        (
+            {"OMPI_COMM_WORLD_SIZE": "8", "OMPI_COMM_WORLD_RANK": "5", "SLURM_STEP_NUM_TASKS": "2"},
+            Launch("mpirun", 5, 8),
+        ),
         ({"PMI_SIZE": "2", "PMI_RANK": "1"}, Launch("mpiexec", 1, 2)),
     ],
 )

@@ -43,7 +43,8 @@ def test_one_script_starts_quietly_with_one_seed_and_both_settings(tmp_path, lau
     seed, draw = report(result)["everyone"][0][2:]
     everyone = [[rank, rank, seed, draw] for rank in range(size)]
     assert report(result) == {"everyone": everyone, "settings": [True, "1"], "arguments": arguments}
-    assert result.stderr == ""
+    # horovodrun imports TensorFlow itself, and marks the lines that come from ranks.
+    assert "<stderr>" not in result.stderr if launcher == "horovodrun" else result.stderr == ""
 
 
 def test_users_settings_win(tmp_path):
@@ -101,5 +102,7 @@ def test_resumed_run_without_a_seed_takes_the_checkpoints(tmp_path):
         list(loop)
         print(world.seed)
     """
-    first, second = (processes.succeed([sys.executable, processes.script(tmp_path, source)], cwd=tmp_path) for _ in "12")
+    first, second = (
+        processes.succeed([sys.executable, processes.script(tmp_path, source)], cwd=tmp_path) for _ in "12"
+    )
     assert int(first.stdout) == int(second.stdout)

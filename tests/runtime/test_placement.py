@@ -57,6 +57,8 @@ def test_too_few_gpus_are_refused():
 def test_real_ranks_take_separate_cores_and_soft_placement(ranks):
     if tf.config.list_physical_devices("GPU") or not 2 <= len(os.sched_getaffinity(0)) == placement.usable_core_count():
         pytest.skip("needs two whole cores and no GPU")
-    first, second = ranks.run(lambda world: (os.sched_getaffinity(0), tf.config.get_soft_device_placement(), world.device))
+    first, second = ranks.run(
+        lambda world: (os.sched_getaffinity(0), tf.config.get_soft_device_placement(), world.device)
+    )
     assert first[0].isdisjoint(second[0])
     assert first[1:] == second[1:] == (True, "/CPU:0")

@@ -38,7 +38,9 @@ def test_paused_run_continues_and_writes_the_originals_outputs(tmp_path):
     command.append(digits.write(tmp_path / "digits"))
     processes.succeed([*command, "--steps", 7], cwd=tmp_path)
     result = processes.succeed([*command, "--num_gpus", 2], cwd=tmp_path)
-    last = re.fullmatch(r"Total elapsed: \d+\.\d{4}s, accuracy: (\d\.\d{4}) n_gpu: 2, bs: 120", result.stdout.splitlines()[-1])
+    last = re.fullmatch(
+        r"Total elapsed: \d+\.\d{4}s, accuracy: (\d\.\d{4}) n_gpu: 2, bs: 120", result.stdout.splitlines()[-1]
+    )
     assert result.stdout.count("Resuming a run after step 7") == 1
     assert "\r" not in result.stdout
     assert result.stderr == ""
@@ -61,7 +63,9 @@ def test_paused_run_continues_and_writes_the_originals_outputs(tmp_path):
 def test_terminal_gets_one_progress_bar(tmp_path):
     on_terminal = "import pty, sys; sys.exit(pty.spawn(sys.argv[1:]))"
     options = ["--data", digits.write(tmp_path / "digits"), "--batch-size", 25, "--epochs", 1]
-    result = processes.succeed([sys.executable, "-c", on_terminal, *HVDTRAIN, "mnist", "-np", 2, *options], cwd=tmp_path)
+    result = processes.succeed(
+        [sys.executable, "-c", on_terminal, *HVDTRAIN, "mnist", "-np", 2, *options], cwd=tmp_path
+    )
     assert re.search(r"20/20 \|.*\| loss \S+  [\d,]+ examples/s  00:00 left", result.stdout)
     assert "step 1/20" not in result.stdout
     assert (tmp_path / "runs/digits-np2-bs25/model.keras").is_file()
@@ -71,7 +75,10 @@ def test_truncated_file_is_one_line_and_no_run(tmp_path):
     path = digits.write(tmp_path / "digits") / "t10k-images-idx3-ubyte.gz"
     path.write_bytes(path.read_bytes()[:-20])
     result = processes.run([*HVDTRAIN, "mnist", "-np", 2, "--data", path.parent], cwd=tmp_path)
-    assert (result.returncode, result.stderr) == (1, f"hvdtrain: error: {path} is truncated or damaged; fetch it again\n")
+    assert (result.returncode, result.stderr) == (
+        1,
+        f"hvdtrain: error: {path} is truncated or damaged; fetch it again\n",
+    )
     assert not (tmp_path / "runs").exists()
 
 

@@ -95,7 +95,9 @@ def serving(folder):
 
 @pytest.fixture
 def hashes():
-    return {f"{name}.gz": hashlib.sha256(digits.idx(digits.arrays()[key])).hexdigest() for key, name in digits.NAMES.items()}
+    return {
+        f"{name}.gz": hashlib.sha256(digits.idx(digits.arrays()[key])).hexdigest() for key, name in digits.NAMES.items()
+    }
 
 
 def test_download_happens_once_and_mends_a_damaged_cache(tmp_path, hashes):
