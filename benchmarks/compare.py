@@ -16,6 +16,11 @@ RANKS = 2
 ROOT = Path(__file__).parents[1]
 PEER = ROOT / ".venv-peer"
 TWO_SETTINGS = {"TF_ENABLE_ONEDNN_OPTS": "1", "OMPI_MCA_mpi_yield_when_idle": "1"}
+BUILD_STOCK = """
+from hvdtrain.runtime import horovod_build, horovod_patches
+horovod_patches.PATCHES = horovod_patches.TO_BUILD
+horovod_build.setup(force=True)
+"""
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ def prepare_peer() -> None:
     release = ".".join(importlib.metadata.version("tensorflow").split(".")[:2])
     subprocess.run([sys.executable, "-m", "venv", PEER], check=True)
     subprocess.run([PEER / "bin/pip", "install", "--quiet", "--editable", ROOT, f"tf-keras=={release}.*"], check=True)
-    subprocess.run([PEER / "bin/hvdtrain", "setup"], check=True)
+    subprocess.run([PEER / "bin/python", "-c", BUILD_STOCK], check=True)
     (PEER / "ready").touch()
 
 

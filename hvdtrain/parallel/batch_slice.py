@@ -24,8 +24,7 @@ from hvdtrain.runtime import world
 class Slice(NamedTuple):
     """Whole numbers on the host, and scalar int64 tensors inside a step."""
 
-    seed: Any
-    clock: Any  # differs for every global batch that a model sees
+    key: Any  # of the randomness of this global batch
     start: Any  # the position of this rank's first example in the global batch
     examples: Any  # on this rank
     size: Any  # over all ranks

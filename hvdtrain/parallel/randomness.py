@@ -1,6 +1,6 @@
 """Random numbers that follow the example, not the rank.
 
-Inside a step, each number is a hash of the seed, the batch's clock, the draw's turn within the step, the
+Inside a step, each number is a hash of the batch's key, the draw's turn within the step, the
 example's position in the global batch, and the number's place within the example.
 """
 
@@ -23,7 +23,7 @@ from hvdtrain.runtime import notices, world
 
 # The multipliers of MurmurHash3's finaliser.
 _FIRST, _SECOND = 0x85EBCA6B, 0xC2B2AE35
-_RANK_STRIDE = 0x9E3779B1
+_GOLDEN = 0x9E3779B1
 _BITS = 23
 
 
@@ -38,19 +38,17 @@ def _mix(bits: tf.Tensor) -> tf.Tensor:
     return bits ^ tf.bitwise.right_shift(bits, 16)
 
 
-def _hash(*numbers: Any) -> tf.Tensor:
-    """A uint32 from whole numbers or int64 tensors, which broadcast against each other."""
-    state = tf.constant(_RANK_STRIDE, tf.uint32)
-    for number in numbers:
-        state = _mix(state ^ tf.cast(tf.convert_to_tensor(number, tf.int64), tf.uint32)) + 1
-    return state
+def _hash(key: Any, turn: Any, places: tf.Tensor) -> tf.Tensor:
+    """A uint32 for each of `places`. All arguments are int64."""
+    draw = _mix(tf.cast(key + turn * _GOLDEN, tf.uint32))
+    return _mix(draw ^ _scramble(tf.cast(places + tf.bitwise.right_shift(key, 32), tf.uint32)))
 
 
 def example_seeds(part: Slice, positions: tf.Tensor) -> tf.Tensor:
     """For each of `positions`, a seed for `tf.random.stateless_*`: int64 of shape (examples, 2)."""
+    key = tf.cast(part.key, tf.int64)
     # Draws count from 1, so these are the seeds of no layer.
-    halves = [_hash(part.seed, part.clock, 0, half, positions) for half in (0, 1)]
-    return tf.cast(tf.stack(halves, axis=-1), tf.int64)
+    return tf.cast(tf.stack([_hash(key, turn, positions) for turn in (0, -1)], axis=-1), tf.int64)
 
 
 def _bits(shape: Any) -> tf.Tensor:
@@ -65,7 +63,7 @@ def _bits(shape: Any) -> tf.Tensor:
     # Rows may be examples with time folded in. Any other count of rows can only be kept apart by rank.
     first = tf.where(rows % examples == 0, part.start * (rows // examples), (part.start + 1) * 2**20)
     positions = (first + tf.cast(tf.range(shape[0]), tf.int64)) * part.stride
-    keys = _hash(part.seed, part.clock, batch_slice.next_draw(), positions)
+    keys = _hash(part.key, batch_slice.next_draw(), positions)
     places = _mix(tf.cast(tf.range(tf.reduce_prod(shape[1:])), tf.uint32))
     bits = tf.bitwise.right_shift(_scramble(keys[:, None] ^ places), 32 - _BITS)
     return tf.reshape(tf.bitcast(bits, tf.int32), shape)
@@ -104,7 +102,7 @@ class _Shared(keras.random.SeedGenerator):
 
 def _step_seed(owner: Any) -> tf.Tensor:
     part = batch_slice.current()
-    halves = _hash(part.seed, part.clock, batch_slice.next_draw(), owner, tf.range(2, dtype=tf.int64))
+    halves = _hash(part.key, batch_slice.next_draw(), 2 * owner + tf.range(2, dtype=tf.int64))
     return tf.cast(halves, tf.int64)
 
 
@@ -210,7 +208,7 @@ def next_seed(plain: Callable[..., Any], generator: Any, ordered: bool = True) -
     rank = world.current().rank
     if rank == 0 or not _is_model_drawing() or not tf.is_tensor(seed):
         return seed
-    return seed + tf.constant([rank * _RANK_STRIDE % 2**30, 0], seed.dtype)
+    return seed + tf.constant([rank * _GOLDEN % 2**30, 0], seed.dtype)
 
 
 def _is_model_drawing() -> bool:

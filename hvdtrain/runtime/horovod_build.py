@@ -188,7 +188,7 @@ class _Build:
             print("$", *command, file=log)
             for line in process.stdout or ():
                 log.write(line)
-                if not reason and re.search(r"(?:\berror|Error|ERROR):|Could NOT find", line):
+                if not reason and re.search(r"(?:\berror|Error|ERROR):|Could NOT find (?:MPI|Tensorflow)", line):
                     reason = line.strip()[:200]
                 if (done := re.search(r"\[ *(\d+%)\]", line)) and time.monotonic() - reported > 15:
                     reported = time.monotonic()

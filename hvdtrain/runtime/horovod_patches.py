@@ -9,7 +9,7 @@ VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 
 # Raise this with every change below, so that earlier builds are made again.
-REVISION = 2
+REVISION = 3
 
 
 @dataclass(frozen=True)
@@ -19,17 +19,13 @@ class Patch:
     new: str
 
 
-PATCHES = (
+# With these alone, Horovod behaves as published.
+TO_BUILD = (
     # The XLA kernels include headers that TensorFlow no longer has. Our collectives stay outside XLA.
     Patch(
         "horovod/tensorflow/CMakeLists.txt",
         'list(APPEND TF_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/xla_mpi_ops.cc")',
         "",
-    ),
-    # Otherwise TensorFlow may fold, merge or prune a collective on one rank, and the others wait for ever.
-    *(
-        Patch("horovod/tensorflow/mpi_ops.cc", f'REGISTER_OP("{name}")', f'REGISTER_OP("{name}").SetIsStateful()')
-        for name in ("HorovodAllreduce", "HorovodGroupedAllreduce", "HorovodAllgather", "HorovodBroadcast")
     ),
     # Debugging information makes the build slow and large.
     Patch("CMakeLists.txt", "# MPI\n", 'string(APPEND CMAKE_CXX_FLAGS_RELWITHDEBINFO " -g0")\n# MPI\n'),
@@ -44,6 +40,29 @@ PATCHES = (
         "horovod/runner/mpi_run.py",
         "['-bind-to none', '-map-by slot']",
         "['--bind-to none', '--map-by slot']",
+    ),
+)
+
+_TAKE_INPUT = "auto tensor = context->input(0);"
+_BEFORE_OUTPUT = """
+    horovod::common::ReduceOp reduce_op = static_cast<horovod::common::ReduceOp>(reduce_op_);
+    Tensor* output;
+    OP_REQUIRES_OK_ASYNC(
+        context, context->"""
+
+PATCHES = (
+    *TO_BUILD,
+    # Otherwise TensorFlow may fold, merge or prune a collective on one rank, and the others wait for ever.
+    *(
+        Patch("horovod/tensorflow/mpi_ops.cc", f'REGISTER_OP("{name}")', f'REGISTER_OP("{name}").SetIsStateful()')
+        for name in ("HorovodAllreduce", "HorovodGroupedAllreduce", "HorovodAllgather", "HorovodBroadcast")
+    ),
+    # A gradient that nothing else holds is summed where it lies. MPI would first copy it, at 3% of a step.
+    Patch(
+        "horovod/tensorflow/mpi_ops.cc",
+        f"{_TAKE_INPUT}{_BEFORE_OUTPUT}allocate_output(0, tensor.shape(), &output), done);",
+        f"{_BEFORE_OUTPUT}forward_input_or_allocate_output({{0}}, 0, context->input(0).shape(), &output), done);"
+        f"\n{_TAKE_INPUT}",
     ),
 )
 

@@ -57,7 +57,7 @@ class _Probe:
 
     def _loss(self, rows: list[int], size: int, mode: contextlib.AbstractContextManager[Any]) -> tuple[float, Any]:
         data = structures.apply(lambda tensor: tf.gather(tensor, rows), self._batch.data)
-        batch_slice.assign(tf.constant(Slice(0, 0, 0, len(rows), size, stride=0), tf.int64))
+        batch_slice.assign(tf.constant(Slice(0, 0, len(rows), size, stride=0), tf.int64))
         with step_context(self._terms), mode as collected:
             return float(tf.reduce_mean(loss_without_effects(self._model, data, training=self._training))), collected
 

@@ -6,7 +6,7 @@ Nothing here depends on the number of ranks until a batch is sliced.
 import numpy as np
 
 # These keep the streams that one seed feeds apart.
-_ORDER, _SAMPLER, _EXAMPLE = 1, 2, 3
+_ORDER, _SAMPLER, _EXAMPLE, _LAYERS = 1, 2, 3, 4
 
 
 def slice_of(size: int, rank: int, ranks: int) -> tuple[int, int]:
@@ -19,6 +19,11 @@ def order(count: int, seed: int, clock: int) -> np.ndarray:
     """The shuffled indices of the pass over the data whose first batch is at `clock`."""
     # NumPy keeps RandomState's streams fixed across releases, which a resumed run depends on.
     return np.random.RandomState([seed, _ORDER, *divmod(clock, 2**32)]).permutation(count)
+
+
+def batch_key(seed: int, clock: int) -> int:
+    """The 62 bits from which a step's random layers draw."""
+    return int(np.random.SeedSequence([seed, _LAYERS, clock]).generate_state(1, np.uint64)[0]) >> 2
 
 
 def batch_generator(seed: int, clock: int) -> np.random.Generator:

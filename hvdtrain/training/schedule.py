@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from hvdtrain.parallel.batch_slice import Slice
 from hvdtrain.runtime import notices
 from hvdtrain.runtime.errors import InputError
+from hvdtrain.training import sampler
 from hvdtrain.training.batch import Batch
 from hvdtrain.training.feed import Cursor, Feed, Part
 from hvdtrain.training.inputs import require_count
@@ -58,7 +59,7 @@ def _reached(count: int, limit: int | None) -> bool:
 
 
 def batch_of(part: Part, seed: int, at: Position, *, ends_epoch: bool = False) -> Batch:
-    where = Slice(seed, at.clock, part.start, part.count, part.size)
+    where = Slice(sampler.batch_key(seed, at.clock), part.start, part.count, part.size)
     return Batch(part.data, at.step + 1, at.epoch, ends_epoch, where)
 
 
