@@ -15,7 +15,7 @@ setup: .venv/ready
 	@touch $@
 
 demo: setup
-	$(BIN)/hvdtrain mnist -np 2 --batch-size 128 --steps 1400 --run-dir runs/demo-$$(date +%Y%m%d-%H%M%S)
+	$(BIN)/hvdtrain mnist -np 2 --batch-size 128 --epochs 50 --steps 1600 --run-dir runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: setup
 	$(BIN)/python -m pytest

@@ -5,9 +5,10 @@
 
 import sys
 import tempfile
+from typing import Any
 
 import hvdtrain
-from benchmarks.stopwatch import PER_RANK, STEPS, Stopwatch, digits
+from benchmarks.stopwatch import PER_RANK, STEPS, WARM_UP, Stopwatch, digits
 from hvdtrain.runtime import startup
 
 
@@ -24,10 +25,11 @@ def main(mode: str, run_dir: str) -> None:
     batch_size = PER_RANK * world.size
     images, labels = digits(batch_size * STEPS)
     if mode == "fit":
-        # With a batch callback the ranks confer at every step, so this is fit at its slowest.
-        tick = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: stopwatch.tick())
+        # Short epochs, because a callback at every batch would make the ranks confer at every batch.
+        tick = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: stopwatch.tick(WARM_UP))
+        length: dict[str, Any] = {"steps_per_epoch": WARM_UP, "epochs": STEPS // WARM_UP}
         pixels = images.astype("float32") / 255
-        hvdtrain.fit(model, pixels, labels, batch_size=batch_size, callbacks=[tick], run_dir=run_dir)
+        hvdtrain.fit(model, pixels, labels, batch_size=batch_size, callbacks=[tick], run_dir=run_dir, **length)
     else:
         state = {"model": model, "optimizer": model.optimizer}
         loop = hvdtrain.Loop((images, labels), state=state, batch_size=batch_size, epochs=1, run_dir=run_dir)

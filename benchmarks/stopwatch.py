@@ -27,8 +27,8 @@ class Stopwatch:
     def __init__(self) -> None:
         self._ticks: list[float] = []
 
-    def tick(self) -> None:
-        self._ticks.append(time.perf_counter())
+    def tick(self, steps: int = 1) -> None:
+        self._ticks += [time.perf_counter()] * steps
 
     def report(self, weights: Sequence[np.ndarray]) -> None:
         assert len(self._ticks) == STEPS

@@ -43,6 +43,7 @@ class StepNotes:
     """What the parts of one trace, or of one eager step, tell each other."""
 
     weighted_by: set[int] = field(default_factory=set)  # ids of optimizers that weighted their loss
+    trace_again: bool = False  # something was used before it was built
     postponed: list[tuple[Any, list[Any], list[Any]]] | None = None  # if a list, `apply` only appends to it
 
 

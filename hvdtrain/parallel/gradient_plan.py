@@ -38,15 +38,15 @@ class Planner:
         """
         own = [_form(gradient) for gradient in gradients]
         if tf.executing_eagerly():
-            plan = _agree(own, variables)
+            plan = _agree(own, variables, self)
         elif key in self._traced:
             plan = self._traced[key]
         else:
-            plan = self._traced[key] = _agree(own, variables)
+            plan = self._traced[key] = _agree(own, variables, self)
         return [_convert(*entry) for entry in zip(gradients, variables, plan, strict=True)]
 
 
-def _agree(own: list[Form], variables: Sequence[Any]) -> list[Form]:
+def _agree(own: list[Form], variables: Sequence[Any], planner: Planner) -> list[Form]:
     everyone = control.collect("an optimizer's apply", bytes(own))
     if len({len(forms) for forms in everyone}) > 1:
         raise InputError(
@@ -57,7 +57,8 @@ def _agree(own: list[Form], variables: Sequence[Any]) -> list[Form]:
     if dead := [name_of(v) for v, form in zip(variables, plan, strict=True) if form is Form.NONE]:
         notices.warn_once(
             f"no rank has a gradient for {', '.join(dead)}, which will not be trained; "
-            "if that is intended, set trainable=False"
+            "if that is intended, set trainable=False",
+            about=planner,
         )
     return plan
 

@@ -57,7 +57,7 @@ def adopt_optimizers(model: Any) -> bool:
 
 def warn_if_xla_was_asked(model: Any, reason: str) -> None:
     if model.jit_compile and vars(model).get(_XLA_REQUEST) != "auto":
-        notices.warn_once(f"jit_compile=True is switched off for training, because {reason}")
+        notices.warn_once(f"jit_compile=True is switched off for training, because {reason}", about=model)
 
 
 def _make_train_function(plain: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -84,6 +84,9 @@ class Distributor:
         """Keras's loss scaling. Inside a step, it also weights the loss by this rank's share."""
         loss = self._plain_scale_loss(loss)
         notes = batch_slice.notes()
+        if notes and isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer) and not self._optimizer.built:
+            # Until it is built it scales by a constant, which a graph would keep while the real scale moves.
+            notes.trace_again = True
         if notes is None or world.current().size == 1:
             return loss
         notes.weighted_by.add(id(self))

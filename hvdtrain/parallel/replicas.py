@@ -32,7 +32,8 @@ class LocalStatistics:
         if self.layers:
             notices.warn_once(
                 f"batch norm ({self.layers[0].name} and {len(self.layers) - 1} more) is not synchronised: it sees "
-                "only each rank's examples, so the result depends on the number of ranks; freeze it to avoid that"
+                "only each rank's examples, so the result depends on the number of ranks; freeze it to avoid that",
+                about=self.layers[0],
             )
 
     @contextlib.contextmanager
@@ -72,5 +73,5 @@ def align(model: Any) -> None:
     if len(set(control.collect("a comparison of weights", checksum))) == 1:
         statistics.average()
     else:
-        notices.warn_once(f"the ranks hold different weights for {model.name}; all now take the chief's")
+        notices.warn(f"the ranks hold different weights for {model.name}; all now take the chief's")
         broadcast.broadcast_variables(model)

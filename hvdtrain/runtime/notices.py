@@ -1,19 +1,27 @@
 """Messages that a job prints once, not once a rank."""
 
 import warnings
+import weakref
+from typing import Any
 
 from hvdtrain.runtime import world
 
-_given: set[str] = set()
+_given: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
-def warn_once(message: str) -> None:
-    """Warn on the chief, unless it has already. Not collective."""
+def warn(message: str) -> None:
+    """Warn on the chief. Not collective."""
     place = world.existing()
-    if message not in _given and (place is None or place.is_chief):
-        _given.add(message)
+    if place is None or place.is_chief:
         # Without a source line to quote, the warning is one line.
         warnings.warn_explicit(message, UserWarning, "hvdtrain", 0, module="hvdtrain")
+
+
+def warn_once(message: str, about: Any = warn) -> None:
+    """Warn, unless this was said before about that object, or by default in this process."""
+    if message not in _given.setdefault(about, set()):
+        _given[about].add(message)
+        warn(message)
 
 
 def say(message: str) -> None:

@@ -116,9 +116,9 @@ def _warn_of_lost_speed(place: World, hvd: Any, *, onednn_too_late: bool) -> Non
     from tensorflow.python.util import _pywrap_util_port
 
     if place.device == "/CPU:0" and onednn_too_late and not _pywrap_util_port.IsMklEnabled():
-        notices.warn_once(
+        notices.warn(
             "TensorFlow was imported without oneDNN, which makes training on a CPU much faster; "
             "start the script with `hvdtrain run`, or set TF_ENABLE_ONEDNN_OPTS=1"
         )
     if place.device != "/CPU:0" and place.size > 1 and not hvd.nccl_built():
-        notices.warn_once("Horovod was built without NCCL, so gradients travel through host memory and MPI")
+        notices.warn("Horovod was built without NCCL, so gradients travel through host memory and MPI")

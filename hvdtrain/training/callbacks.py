@@ -22,12 +22,14 @@ _WRITERS = (
 )
 
 
-def _watches_batches(callback: Any, mode: str) -> bool:
+_BATCH_HOOKS = [f"on_{mode}_batch_{edge}" for mode in ("train", "test", "predict") for edge in ("begin", "end")]
+
+
+def _uses(callback: Any, hook: str) -> bool:
     if isinstance(callback, keras.callbacks.ModelCheckpoint) and callback.save_freq == "epoch":
         return False
-    hooks = [f"on_{mode}_batch_{edge}" for edge in ("begin", "end")]
-    hooks += ["on_batch_begin", "on_batch_end"] if mode == "train" else []
-    return not all(is_default(getattr(callback, hook)) for hook in hooks)
+    # The training hooks have older names, which they call by default.
+    return not all(is_default(getattr(callback, name)) for name in (hook, hook.replace("train_", "")))
 
 
 class Callbacks:
@@ -41,11 +43,8 @@ class Callbacks:
         for callback in self.members:
             callback.set_model(model)
             callback.set_params(params)
-        self._watchers = {
-            mode: [callback for callback in self.members if _watches_batches(callback, mode)]
-            for mode in ("train", "test", "predict")
-        }
-        own = {mode for mode, watchers in self._watchers.items() if not all(isinstance(c, _WRITERS) for c in watchers)}
+        self._users = {hook: [c for c in self.members if _uses(c, hook)] for hook in _BATCH_HOOKS}
+        own = {hook for hook, users in self._users.items() if not all(isinstance(c, _WRITERS) for c in users)}
         # Only where a callback could act on a single batch do the ranks confer after each.
         self._steered = set().union(*control.collect("the setting up of callbacks", own))
 
@@ -55,20 +54,18 @@ class Callbacks:
                 getattr(callback, hook)(*args)
 
     def before_batch(self, mode: str, index: int) -> None:
-        self._call_watchers(mode, "begin", index, {})
-        if mode == "train" and mode in self._steered:
-            self.confer()
+        self._at_batch(f"on_{mode}_batch_begin", index, {})
 
     def after_batch(self, mode: str, index: int, logs: dict[str, Any]) -> None:
-        if self._watchers[mode]:
-            self._call_watchers(mode, "end", index, logs if mode == "predict" else pythonify_logs(logs))
-        if mode in self._steered:
-            self.confer()
+        hook = f"on_{mode}_batch_end"
+        self._at_batch(hook, index, pythonify_logs(logs) if self._users[hook] and mode != "predict" else logs)
 
-    def _call_watchers(self, mode: str, edge: str, index: int, logs: dict[str, Any]) -> None:
-        for callback in self._watchers[mode]:
+    def _at_batch(self, hook: str, index: int, logs: dict[str, Any]) -> None:
+        for callback in self._users[hook]:
             with _quiet_unless_chief():
-                getattr(callback, f"on_{mode}_batch_{edge}")(index, logs)
+                getattr(callback, hook)(index, logs)
+        if hook in self._steered:
+            self.confer()
 
     def confer(self, logs: Any = None) -> Any:
         """Stop if any rank would, take the chief's learning rates, and return the chief's `logs`."""

@@ -40,12 +40,15 @@ def find_sums(model: Any, terms: LossTerms, batch: Batch, *, training: bool) -> 
         exact = probe.splits_exactly(sums)
     except (ValueError, TypeError, NotImplementedError, tf.errors.OpError):
         # A custom step may call the model in a way of its own.
-        notices.warn_once(f"the loss of {model.name} could not be examined; it is taken as a mean over examples")
+        notices.warn_once(
+            f"the loss of {model.name} could not be examined; it is taken as a mean over examples", about=model
+        )
         return frozenset()
     if not exact:
         notices.warn_once(
             f"the loss of {model.name} is neither a mean nor a sum over examples, so the result depends on the "
-            "number of ranks; have it return one value for each example, and leave the reduction to Keras"
+            "number of ranks; have it return one value for each example, and leave the reduction to Keras",
+            about=model,
         )
     return sums
 

@@ -39,7 +39,7 @@ class RunFolder:
             try:
                 return Checkpoint.read(path)
             except Damaged as error:
-                notices.warn_once(f"{path} is damaged ({error}); trying the checkpoint before it")
+                notices.warn(f"{path} is damaged ({error}); trying the checkpoint before it")
         if files:
             raise InputError(f"every checkpoint in {files[0].parent} is damaged; move them away to start again")
         return None
@@ -88,6 +88,6 @@ class RunFolder:
             with atomic.replacing(self.path / f"{name}.keras") as partial:
                 model.save(partial)
         except (NotImplementedError, TypeError, ValueError):
-            notices.warn_once(f"{name} has no get_config that Keras can save; writing {name}.weights.h5 instead")
+            notices.warn(f"{name} has no get_config that Keras can save; writing {name}.weights.h5 instead")
             with atomic.replacing(self.path / f"{name}.weights.h5") as partial:
                 model.save_weights(partial)

@@ -71,7 +71,9 @@ def batches(feed: Feed, plan: Plan, seed: int, at: Position) -> Generator[tuple[
             for part, ends_pass in _marking_last(parts):
                 ends_epoch = ends_pass or at.in_epoch + 1 == plan.steps_per_epoch
                 if ends_pass and at.in_epoch + 1 < (plan.steps_per_epoch or 0):
-                    notices.warn_once("the data ran out before steps_per_epoch, which ends that epoch early")
+                    notices.warn_once(
+                        "the data ran out before steps_per_epoch, which ends that epoch early", about=feed
+                    )
                 batch, at = batch_of(part, seed, at, ends_epoch=ends_epoch), _after(at, ends_epoch, ends_pass)
                 yield batch, at
                 if plan.is_over(at):
@@ -82,7 +84,7 @@ def batches(feed: Feed, plan: Plan, seed: int, at: Position) -> Generator[tuple[
         elif at == before:
             if at.own_steps == 0:
                 raise InputError("the dataset has no batches; check its path, any filter, and drop_remainder")
-            notices.warn_once("the data ran out and cannot be read again, so training ends; pass a dataset instead")
+            notices.warn("the data ran out and cannot be read again, so training ends; pass a dataset instead")
             return
 
 

@@ -31,14 +31,15 @@ class Outcome(NamedTuple):
 
 
 @contextlib.contextmanager
-def step_context(terms: LossTerms | None) -> Iterator[None]:
+def step_context(terms: LossTerms | None) -> Iterator[StepNotes]:
     """Everything that makes single-GPU code act on its slice of a global batch."""
+    notes = StepNotes()
     with (
-        batch_slice.inside_step(StepNotes()),
+        batch_slice.inside_step(notes),
         randomness.keyed(),
         terms.rescaled() if terms else contextlib.nullcontext(),
     ):
-        yield
+        yield notes
 
 
 class Step:
@@ -60,6 +61,7 @@ class Step:
         self._eager = eager
         self._autograph = autograph
         self._jit_compile = jit_compile
+        self._notes = StepNotes()
         self._traces: dict[str, tuple[list[tf.TensorSpec], Callable[..., Any]]] = {}
 
     @property
@@ -88,6 +90,8 @@ class Step:
             # An axis that has changed once is left open, which bounds the number of traces.
             wanted = [new.most_specific_common_supertype([old]) for new, old in zip(wanted, specs, strict=True)]
         graph = self._trace(kinds, wanted)
+        if self._notes.trace_again:
+            graph = self._trace(kinds, wanted)
         self._traces[repr(kinds)] = wanted, graph
         return graph
 
@@ -113,7 +117,7 @@ class Step:
         function = self._function
         if self._autograph and not tf.executing_eagerly():
             function = tf.__internal__.autograph.tf_convert(function, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
-        with step_context(self._terms):
+        with step_context(self._terms) as self._notes:
             return self._states.observe(lambda: function(batch)) if self._states else function(batch)
 
     def _surround(self, compute: Callable[..., Any], tensors: list[tf.Tensor], numbers: tf.Tensor) -> Any:

@@ -116,6 +116,19 @@ def test_overflow_under_the_scaler_that_compile_adds(ranks, ours, jit_compile):
     assert ranks.run(train) == [(1.0, 2.0**14)] * 2
 
 
+@pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
+def test_loss_is_scaled_by_the_scale_as_it_moves(ranks, jit_compile):
+    def train(fit, optimizer):
+        model = compiled(mlp(), optimizer, jit_compile=jit_compile)
+        fit(model, *regression(), batch_size=6, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    def on_rank(world):
+        return train(hvdtrain.fit, optimizers.LossScaleOptimizer(optimizers.SGD(0.1), 4.0, dynamic_growth_steps=1))
+
+    assert_all_close(ranks.run(on_rank), train(keras.Model.fit, optimizers.SGD(0.1)))
+
+
 @on(2)
 def test_scaler_around_a_distributed_optimizer_is_refused_in_a_tape_loop(ranks):
     def step(world):
