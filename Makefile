@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 HOROVOD_RECIPE := hvdtrain/runtime/horovod_patches.py
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test faults lint bench
 
 setup: .venv/ready
 
@@ -19,6 +19,9 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest
+
+faults: setup
+	$(BIN)/python -m pytest -m long
 
 lint: setup
 	$(BIN)/ruff check .

@@ -14,15 +14,6 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("ranks", [1, 2, 3], indirect=True, ids=lambda size: f"{size}ranks")
 
 
-def pytest_collection_modifyitems(items):
-    """Tests on the same number of ranks run together, and so share one launch."""
-    items.sort(key=lambda item: item.callspec.params.get("ranks", 0) if hasattr(item, "callspec") else 0)
-
-
-def pytest_sessionfinish():
-    Ranks.stop_any()
-
-
 @pytest.fixture
 def ranks(request):
     return _ranks(request.param)
@@ -39,6 +30,4 @@ def mnist_folder():
 @pytest.fixture(scope="session")
 def one_rank():
     """Runs a function on a world of one rank: the reference where plain Keras has other random numbers."""
-    reference = Ranks(1, lasting=True)
-    yield lambda *args, **kwargs: reference.run(*args, **kwargs)[0]
-    reference.stop()
+    return lambda *args, **kwargs: _ranks(1).run(*args, **kwargs)[0]

@@ -10,8 +10,9 @@ from typing import Any
 
 import hvdtrain
 from hvdtrain.cli import flags
-from hvdtrain.runtime import environment, failure, horovod_build, launch, world
-from hvdtrain.runtime.errors import InputError, SetupError
+from hvdtrain.runtime import environment, horovod_build, launch
+from hvdtrain.runtime.errors import Explained, InputError, one_line
+from hvdtrain.runtime.watch import guard
 from hvdtrain.workloads.mnist.settings import MnistSettings
 
 
@@ -20,13 +21,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(words, argparse.Namespace(words=words))
     try:
         arguments.handler(arguments)
-    except (InputError, SetupError, KeyboardInterrupt) as error:
-        if (place := world.existing()) and place.size > 1:
+    except (Explained, KeyboardInterrupt) as error:
+        if guard.ends_job_on_error():
             # The other ranks must be ended too, which is the work of the exception hook.
             raise
         if isinstance(error, KeyboardInterrupt):
             return 130
-        print(failure.one_line(error), file=sys.stderr)
+        print(one_line(error), file=sys.stderr)
         return 1
     return 0
 
@@ -69,7 +70,7 @@ def _train(arguments: argparse.Namespace) -> None:
     if environment.launch() is None and (arguments.ranks or 1) > 1:
         # A fault found here is one line at once. In a rank it comes later, under the launcher's banners.
         importlib.import_module(f"hvdtrain.workloads.{arguments.workload}.data").check(settings)
-        launch.become(arguments.ranks, [sys.executable, "-m", "hvdtrain", *arguments.words])
+        launch.run(arguments.ranks, [sys.executable, "-m", "hvdtrain", *arguments.words])
     # Before the workload is imported, and TensorFlow with it.
     size = hvdtrain.init(settings.seed).size
     if arguments.ranks not in (None, size):
@@ -88,7 +89,7 @@ def _run(arguments: argparse.Namespace) -> None:
         program = program[1:]
     elif not Path(program[0]).is_file():
         raise InputError(f"{program[0]} is not a file; give the path of a Python script")
-    launch.become(arguments.ranks, [sys.executable, *program])
+    launch.run(arguments.ranks, [sys.executable, *program])
 
 
 def _plot(arguments: argparse.Namespace) -> None:

@@ -42,10 +42,15 @@ class Slice(NamedTuple):
 class StepNotes:
     """What the parts of one trace, or of one eager step, tell each other."""
 
-    weighted_by: set[int] = field(default_factory=set)  # ids of optimizers that weighted their loss
+    # By the id of an optimizer that has weighted a loss: the variables that it has updated since.
+    weighted_by: dict[int, set[int]] = field(default_factory=dict)
+    scaled: list[tf.Tensor] = field(default_factory=list)  # those losses
+    optimizers: list[Any] = field(default_factory=list)  # all that the step applied
     trace_again: bool = False  # something was used before it was built
-    postponed: list[tuple[Any, list[Any], list[Any]]] | None = None  # if a list, `apply` only appends to it
+    postponed: list[tuple[Any, list[Any]]] | None = None  # if a list, `apply` only appends its rest and gradients
 
+
+_DRAWS_A_TURN = 2**20
 
 _thread = threading.local()
 
@@ -59,11 +64,11 @@ def _variables() -> tuple[tf.Variable, tf.Variable]:
     return numbers, draws
 
 
-def assign(numbers: tf.Tensor) -> None:
-    """Begin a step on the slice whose fields are the int64 vector `numbers`."""
+def assign(numbers: tf.Tensor, turn: Any = 0) -> None:
+    """Begin a step on the slice whose fields are the int64 vector `numbers`. Each `turn` at it draws afresh."""
     held, draws = _variables()
     held.assign(numbers, read_value=False)
-    draws.assign(0, read_value=False)
+    draws.assign(turn * _DRAWS_A_TURN, read_value=False)
 
 
 def current() -> Slice:
@@ -78,6 +83,15 @@ def next_draw() -> tf.Tensor:
 def notes() -> StepNotes | None:
     """The notes of the step that this thread is in, if it is in one."""
     return getattr(_thread, "notes", None)
+
+
+@contextlib.contextmanager
+def outside_step() -> Iterator[None]:
+    outer, _thread.notes = notes(), None
+    try:
+        yield
+    finally:
+        _thread.notes = outer
 
 
 @contextlib.contextmanager

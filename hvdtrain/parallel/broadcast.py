@@ -13,6 +13,7 @@ from hvdtrain.parallel.variables import first_difference, is_random_state, layou
 from hvdtrain.runtime import control, world
 from hvdtrain.runtime.errors import InputError
 
+_SAME_MODEL = "build the same model and optimizer on every rank"
 _BUCKET_BYTES = 32 * 2**20
 _CARRIED = (tf.uint8, tf.int8, tf.int32, tf.int64, tf.float16, tf.float32, tf.float64)
 
@@ -34,10 +35,13 @@ def broadcast_variables(*objects: Any, root: int = 0) -> None:
     variables = [variable for variable in variables_of(*objects) if not is_random_state(variable)]
     if tf.executing_eagerly():
         require_same_layout(variables)
-    overwrite(variables, root)
+        return overwrite(variables, root)
+    # As the graph runs, since ranks may trace at different moments.
+    with tf.control_dependencies([tf.numpy_function(lambda: require_same_layout(variables), [], [])]):
+        overwrite(variables, root)
 
 
-def require_same_layout(variables: Sequence[Any]) -> None:
+def require_same_layout(variables: Sequence[Any], advice: str = _SAME_MODEL) -> None:
     """Raise on every rank unless all have variables of the same shapes and types. Every rank must call."""
     own = layout_of(variables)
     chiefs = control.share("a comparison of models", own)
@@ -45,7 +49,7 @@ def require_same_layout(variables: Sequence[Any]) -> None:
         if difference:
             raise InputError(
                 f"the ranks' variables differ: where rank 0 has {difference[0]}, rank {rank} has {difference[1]}; "
-                "build the same model and optimizer on every rank"
+                f"{advice}"
             )
 
 

@@ -13,6 +13,7 @@ from horovod.tensorflow import mpi_ops
 
 from hvdtrain.runtime import control, world
 from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.horovod_patches import NAME_END
 
 _tickets: dict[str, tf.Variable] = {}
 
@@ -91,7 +92,7 @@ class Exchange:
         if self._alone:
             return sent
         with tf.control_dependencies([] if self._turn is None else [self._turn]):
-            results = operation(sent, name=f"{self._label}_{self._issued}_of_hvdtrain", ignore_name_scope=True)
+            results = operation(sent, name=f"{self._label}_{self._issued}{NAME_END}", ignore_name_scope=True)
         self._issued += 1
         if self._turn is not None:
             # TensorFlow would have each stateful operation wait for the one before it.

@@ -1,11 +1,13 @@
 """Agreeing on which gradients exist, and in what form they travel."""
 
 import enum
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from hvdtrain.parallel import broadcast, sparse
 from hvdtrain.parallel.variables import name_of
 from hvdtrain.runtime import control, notices
 from hvdtrain.runtime.errors import InputError
@@ -15,14 +17,17 @@ class Form(enum.IntEnum):
     """Where ranks differ, the greatest serves them all."""
 
     NONE = 0
-    SPARSE = 1
-    DENSE = 2
+    SHARED = 1  # slices of lookups that all examples share
+    SPARSE = 2
+    DENSE = 3
 
 
 def _form(gradient: Any) -> Form:
     if gradient is None:
         return Form.NONE
-    return Form.SPARSE if isinstance(gradient, tf.IndexedSlices) else Form.DENSE
+    if not isinstance(gradient, tf.IndexedSlices):
+        return Form.DENSE
+    return Form.SHARED if sparse.is_shared(gradient.indices) else Form.SPARSE
 
 
 class Planner:
@@ -31,8 +36,10 @@ class Planner:
     def __init__(self) -> None:
         self._traced: dict[tuple[int, ...], list[Form]] = {}
 
-    def conform(self, gradients: Sequence[Any], variables: Sequence[Any], key: tuple[int, ...]) -> list[Any]:
-        """Gradients that have the same form on every rank. `key` identifies the list of variables.
+    def conform(
+        self, gradients: Sequence[Any], variables: Sequence[Any], key: tuple[int, ...]
+    ) -> tuple[list[Any], list[Form]]:
+        """Gradients that have the same form on every rank, and those forms. `key` identifies the list of variables.
 
         Eager calls agree every time. Graphs agree once, since ranks may retrace at different moments.
         """
@@ -43,16 +50,15 @@ class Planner:
             plan = self._traced[key]
         else:
             plan = self._traced[key] = _agree(own, variables, self)
-        return [_convert(*entry) for entry in zip(gradients, variables, plan, strict=True)]
+        return [_convert(*entry) for entry in zip(gradients, variables, plan, strict=True)], plan
 
 
 def _agree(own: list[Form], variables: Sequence[Any], planner: Planner) -> list[Form]:
-    everyone = control.collect("an optimizer's apply", bytes(own))
-    if len({len(forms) for forms in everyone}) > 1:
-        raise InputError(
-            f"the ranks apply gradients to {[len(forms) for forms in everyone]} variables; "
-            "pass the same variables on every rank, with None for a gradient that is missing"
-        )
+    shapes = zlib.crc32(repr([tuple(variable.shape) for variable in variables]).encode())
+    everyone, everyones_shapes = zip(*control.collect("an optimizer's apply", (bytes(own), shapes)), strict=True)
+    if len(set(everyones_shapes)) > 1:
+        advice = "build the same model and train the same variables on every rank, with None for a missing gradient"
+        broadcast.require_same_layout(variables, advice)
     plan = [Form(max(forms)) for forms in zip(*everyone, strict=True)]
     if dead := [name_of(v) for v, form in zip(variables, plan, strict=True) if form is Form.NONE]:
         notices.warn_once(

@@ -19,6 +19,7 @@ from hvdtrain.runtime import notices, world
 
 # Keras's own losses give one value for each example or position, apart from these.
 _ACROSS_EXAMPLES = (keras.losses.Circle, keras.losses.Dice, keras.losses.Tversky)
+_SELECTING_OPS = ("Where", "Unique", "UniqueV2", "DynamicPartition")
 
 
 def own_divisor(divisor: Any) -> tf.Tensor:
@@ -43,6 +44,13 @@ def _divisor(values: tf.Tensor, sample_weight: Any, mask: Any, reduction: str) -
     return elements if mask is None else elements * tf.reduce_mean(tf.cast(mask, tf.float64))
 
 
+def _has_every_row(values: tf.Tensor) -> bool:
+    """False if the step may have selected some examples, so that their number says nothing of the divisor."""
+    if tf.executing_eagerly():
+        return False
+    return not any(op.type in _SELECTING_OPS for op in values.graph.get_operations())
+
+
 class LossTerms:
     """Finds the terms as a step computes them: Keras's loss objects, and a model's added losses.
 
@@ -59,6 +67,7 @@ class LossTerms:
         self._uniform = uniform
         self._loss: Any = None
         self._turn: int | None = None
+        self._sums_found = self._sums_before = 0
         self._total: Callable[[tf.Tensor], tf.Tensor] | None = None
         self._seen: list[tf.Tensor] | None = None
 
@@ -73,7 +82,7 @@ class LossTerms:
         call, reduce = keras_loss.Loss.__call__, keras_loss.reduce_weighted_values
 
         def call_loss(loss: Any, *args: Any, **kwargs: Any) -> Any:
-            with replaced(self, "_loss", loss):
+            with replaced(self, "_loss", loss), replaced(self, "_sums_before", self._sums_found):
                 return call(loss, *args, **kwargs)
 
         def reduce_values(values: Any, sample_weight: Any, mask: Any, reduction: str, dtype: Any) -> Any:
@@ -106,12 +115,14 @@ class LossTerms:
         custom = custom or not type(self._loss).__module__.startswith("keras.")
         self.opaque |= self._turn is not None and (custom or isinstance(self._loss, _ACROSS_EXAMPLES))
         if values.shape.rank == 0:
-            return self._unknown(term)
+            # A sum that a loss object inside this function made is rescaled already.
+            return self._counted(term, None) if self._sums_found > self._sums_before else self._unknown(term)
         if reduction == "sum":
+            self._sums_found += 1
             return self._counted(term, None, is_sum=True)
         divisor = _divisor(values, sample_weight, mask, reduction)
         by_weight = reduction == "mean_with_sample_weight" and sample_weight is not None
-        by_examples = self._uniform and mask is None and not custom and not by_weight
+        by_examples = self._uniform and mask is None and not custom and not by_weight and _has_every_row(values)
         return self._counted(term, None if by_examples else divisor)
 
     def _unknown(self, term: tf.Tensor) -> tf.Tensor:
@@ -124,6 +135,9 @@ class LossTerms:
             if self._turn is not None:
                 self._seen.append(term)
             return term
+        if self._total and self._turn is None:
+            # A loss that serves as a metric. Only the divisors within `compute_loss` are exchanged beforehand.
+            divisor = None
         if divisor is None:
             return with_share(term, 1.0) if is_sum else term
         if getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False):

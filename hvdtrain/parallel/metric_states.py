@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from hvdtrain.parallel.patching import replaced
 from hvdtrain.parallel.variables import variables_of
 
 Logs = dict[str, Any]
+
+# By the id of a metric's variable: its value before this step, for a step that asks for a running result.
+_earlier: dict[int, tf.Variable] = {}
 
 
 def flat_logs(logs: Any) -> Logs:
@@ -30,18 +34,29 @@ def _results(metric: Any) -> Logs:
 class MetricStates:
     """Surrounds one step. The step adds to states of zero; those are summed, and added to the earlier ones."""
 
-    def __init__(self, metrics: Callable[[], Sequence[Any]], output_losses: Callable[[], Sequence[Any]] = list) -> None:
-        """`output_losses` gives those of the metrics in which Keras keeps the loss of each output."""
+    def __init__(
+        self,
+        metrics: Callable[[], Sequence[Any]],
+        output_losses: Callable[[], Sequence[Any]] = list,
+        *,
+        stock: bool = False,
+    ) -> None:
+        """`output_losses` gives those of the metrics in which Keras keeps the loss of each output.
+
+        A `stock` step is Keras's own, which computes nothing from a metric's result.
+        """
+        self._stock = stock
         self._metrics, self._output_losses = metrics, output_losses
         self._origins: dict[str, tuple[Any, str]] = {}
 
     def observe(self, step: Callable[[], Any]) -> Logs:
         """Run `step`, and note which of the values it returns are a metric's result under another name."""
         produced: list[tuple[Any, Any, str]] = []
+        self._keep_earlier()
         with contextlib.ExitStack() as stack:
             stack.enter_context(_batch_means_weighted(self._output_losses))
             for metric in self._metrics():
-                stack.enter_context(replaced(metric, "result", _noting(metric, produced)))
+                stack.enter_context(replaced(metric, "result", _noting(metric, produced, running=not self._stock)))
             logs = step()
         if logs is not None and not isinstance(logs, dict):
             raise TypeError(f"a step returned a {type(logs).__name__}; return a dict, such as {{'loss': loss}}")
@@ -51,10 +66,20 @@ class MetricStates:
         }
         return {key: tf.convert_to_tensor(value) for key, value in logs.items() if value is not None}
 
+    def _keep_earlier(self) -> None:
+        for variable in [] if self._stock else variables_of(self._metrics()):
+            if id(variable) not in _earlier:
+                with tf.init_scope():
+                    _earlier[id(variable)] = tf.Variable(tf.zeros(variable.shape, variable.dtype), trainable=False)
+                weakref.finalize(variable, _earlier.pop, id(variable), None)
+
     def set_aside(self) -> dict[int, tf.Tensor]:
         earlier = {}
+        self._keep_earlier()
         for variable in variables_of(self._metrics()):
             earlier[id(variable)] = tf.convert_to_tensor(variable)
+            if (shadow := _earlier.get(id(variable))) is not None:
+                shadow.assign(earlier[id(variable)], read_value=False)
             variable.assign(tf.zeros(variable.shape, variable.dtype))
         return earlier
 
@@ -99,15 +124,27 @@ def _is_built(metric: Any) -> bool:
     return bool(getattr(metric, "built", True) and metric.variables)
 
 
-def _noting(metric: Any, produced: list[tuple[Any, Any, str]]) -> Callable[[], Any]:
+def _noting(metric: Any, produced: list[tuple[Any, Any, str]], *, running: bool) -> Callable[[], Any]:
     plain = metric.result
 
     def result() -> Any:
-        value = plain()
+        with keras.StatelessScope(_running_states(metric)) if running else contextlib.nullcontext():
+            value = plain()
         produced.extend((part, metric, name) for name, part in flat_logs({metric.name: value}).items())
         return value
 
     return result
+
+
+def _running_states(metric: Any) -> list[tuple[Any, tf.Tensor]]:
+    """The earlier state, and this rank's addition standing for that of all. It is exact on one rank."""
+    scale = tf.math.reciprocal_no_nan(batch_slice.current().share())
+    states = []
+    for variable in metric.variables:
+        if isinstance(variable, keras.Variable) and id(variable) in _earlier:
+            addition = tf.cast(tf.cast(variable.value, tf.float64) * tf.cast(scale, tf.float64), variable.dtype)
+            states.append((variable, _earlier[id(variable)] + addition))
+    return states
 
 
 def _summed(tensors: list[tf.Tensor], counts: tf.Tensor) -> list[tf.Tensor]:

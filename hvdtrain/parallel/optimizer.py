@@ -1,24 +1,26 @@
 """The path of a gradient, from the tape to the update: agree, weight, sum over ranks, divide, apply."""
 
 import contextlib
+import functools
 import math
 import sys
 import threading
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 
-from hvdtrain.parallel import batch_slice, buckets, compression
+from hvdtrain.parallel import batch_slice, buckets, compression, sparse
 from hvdtrain.parallel.collectives import Exchange
-from hvdtrain.parallel.gradient_plan import Planner
+from hvdtrain.parallel.gradient_plan import Form, Planner
 from hvdtrain.runtime import world
 from hvdtrain.runtime.errors import InputError
 
 AnyOptimizer = TypeVar("AnyOptimizer")
+Apply = Callable[[list[Any], Any], None]
 
 _BUCKET_BYTES = 4 * 2**20
 _COMPRESSIONS = ("none", "fp16")
@@ -51,6 +53,11 @@ def distributor_of(optimizer: Any) -> "Distributor | None":
     return owner if isinstance(owner, Distributor) else None
 
 
+def is_updating() -> bool:
+    """Whether this thread is applying gradients that have been averaged already."""
+    return getattr(_thread, "updating", False)
+
+
 def parts_of(optimizer: Any) -> Iterator[Any]:
     """An optimizer and those inside it, outermost first."""
     yield optimizer
@@ -75,7 +82,7 @@ class Distributor:
         self.may_compile = True
         self._optimizer = optimizer
         self._planner = Planner()
-        self._plain_apply = optimizer.apply
+        self._scales_loss = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
         self._plain_scale_loss = optimizer.scale_loss
         vars(optimizer).update(apply=self.apply, apply_gradients=self.apply_gradients, scale_loss=self.scale_loss)
 
@@ -84,48 +91,78 @@ class Distributor:
         """Keras's loss scaling. Inside a step, it also weights the loss by this rank's share."""
         loss = self._plain_scale_loss(loss)
         notes = batch_slice.notes()
-        if notes and isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer) and not self._optimizer.built:
+        if notes and self._scales_loss and not self._optimizer.built:
             # Until it is built it scales by a constant, which a graph would keep while the real scale moves.
             notes.trace_again = True
         if notes is None or world.current().size == 1:
             return loss
-        notes.weighted_by.add(id(self))
+        notes.weighted_by[id(self)] = set()
         weight = batch_slice.current().weight()
         if loss.shape.rank:
             # A tape sums a loss that was not reduced, and a sum needs no share.
             weight = tf.sign(weight) * world.current().size
-        return loss * tf.cast(weight, loss.dtype)
+        notes.scaled.append(loss * tf.cast(weight / self._headroom(), loss.dtype))
+        return notes.scaled[-1]
+
+    def _headroom(self) -> int:
+        """Weighted so that ranks average to 1, float16 would overflow where it does not in one process."""
+        return world.current().size if self._scales_loss else 1
 
     @tf.autograph.experimental.do_not_convert
-    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], *, weight: Any = None) -> Any:
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[Any, Any]], *args: Any, weight: Any = None, **kwargs: Any
+    ) -> Any:
+        def plain(grads: list[Any], variables: list[Any]) -> None:
+            # A subclass may have one of its own, which must see the average.
+            type(self._optimizer).apply_gradients(
+                self._optimizer, list(zip(grads, variables, strict=True)), *args, **kwargs
+            )
+
         pairs = list(grads_and_vars)
-        self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs], weight=weight)
+        self._apply(plain, [grad for grad, _ in pairs], [variable for _, variable in pairs], weight)
         return self._optimizer._iterations
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None, *, weight: Any = None) -> None:
         """Average `grads` over the ranks, then update. Every rank must call."""
-        if getattr(_thread, "updating", False):
-            # An optimizer around this one has averaged already.
-            return self._plain_apply(grads, trainable_variables)
         # The caller is two frames up, beyond the decorator.
-        if sys._getframe(2).f_globals.get("__name__") == keras.optimizers.LossScaleOptimizer.__module__:
+        caller = sys._getframe(2).f_globals.get("__name__")
+        if caller == keras.optimizers.LossScaleOptimizer.__module__ and not is_updating():
             raise InputError(
                 "a LossScaleOptimizer around a distributed optimizer hangs when one rank overflows; "
                 "write DistributedOptimizer(LossScaleOptimizer(optimizer))"
             )
-        grads = list(grads)
+        plain = functools.partial(type(self._optimizer).apply, self._optimizer)
+        self._apply(plain, list(grads), trainable_variables, weight)
+
+    def _apply(self, plain: Apply, grads: list[Any], trainable_variables: Any, weight: Any) -> None:
+        if is_updating():
+            return plain(grads, trainable_variables)
         if not grads:
             return None
         variables = self._built_on(trainable_variables, len(grads))
-        notes = batch_slice.notes()
-        if notes is not None and notes.postponed is not None:
-            return notes.postponed.append((self._optimizer, grads, variables))
-        grads = self._planner.conform(grads, variables, tuple(map(self._optimizer._var_key, variables)))
-        if any(grad is not None for grad in grads):
-            sums, divisor = self._sum(grads, variables, weight)
-            self._update(sums, divisor, variables)
+        keys = tuple(map(self._optimizer._var_key, variables))
+        if notes := batch_slice.notes():
+            notes.optimizers.append(self._optimizer)
+            if notes.postponed is not None:
+                return notes.postponed.append((lambda later: self._apply(plain, later, variables, weight), grads))
+        weighted = self._was_weighted(keys)
+        grads, forms = self._planner.conform(grads, variables, keys)
+        if any(forms):
+            sums, divisor = self._sum(grads, forms, variables, weight, weighted=weighted)
+            self._update(plain, sums, divisor / self._headroom() if weighted else divisor, variables)
         return None
+
+    def _was_weighted(self, keys: tuple[int, ...]) -> bool:
+        """Whether these gradients are of a loss from `scale_loss`. A second update of a variable is of a new loss."""
+        notes = batch_slice.notes()
+        if notes is None or id(self) not in notes.weighted_by:
+            return False
+        if notes.weighted_by[id(self)] & set(keys) and not self._scales_loss:
+            del notes.weighted_by[id(self)]
+            return False
+        notes.weighted_by[id(self)].update(keys)
+        return True
 
     def _built_on(self, trainable_variables: Any, count: int) -> list[Any]:
         optimizer = self._optimizer
@@ -140,23 +177,16 @@ class Distributor:
             optimizer.built = True
         return variables
 
-    def _factor(self, weight: tf.Tensor | None) -> tf.Tensor | None:
-        """What this rank's gradients must still be multiplied by, if anything."""
-        notes = batch_slice.notes()
-        if notes is None or world.current().size == 1:
-            return weight
-        share = batch_slice.current().weight()
-        wanted = share if weight is None else weight
-        return tf.math.divide_no_nan(wanted, share) if id(self) in notes.weighted_by else wanted
-
-    def _sum(self, grads: list[Any], variables: list[Any], weight: Any) -> tuple[list[Any], tf.Tensor]:
+    def _sum(
+        self, grads: list[Any], forms: list[Form], variables: list[Any], weight: Any, *, weighted: bool
+    ) -> tuple[list[Any], tf.Tensor]:
         """The weighted sums over ranks, and the total weight."""
         size = world.current().size
         if weight is not None:
             weight = tf.reshape(tf.cast(weight, tf.float32), [])
             if batch_slice.notes() is not None:
                 weight = tf.where(batch_slice.current().examples > 0, weight, 0.0)
-        factor = self._factor(weight)
+        factor = _factor(weight, weighted=weighted)
         shapes = [tuple(variable.shape) for variable in variables]
         # The backward pass reaches the last layers first, so their buckets leave while it still runs.
         order = reversed(range(len(grads)))
@@ -172,15 +202,15 @@ class Distributor:
                     sums[i] = total
             for i, grad in enumerate(grads):
                 if isinstance(grad, tf.IndexedSlices):
-                    sums[i] = _gather_slices(exchange, grad, factor)
+                    sums[i] = _gather_slices(exchange, grad, factor, shared=forms[i] is Form.SHARED and size > 1)
         return sums, divisor
 
-    def _update(self, sums: list[Any], divisor: tf.Tensor, variables: list[Any]) -> None:
+    def _update(self, plain: Apply, sums: list[Any], divisor: tf.Tensor, variables: list[Any]) -> None:
         def update(sums: list[Any], divisor: tf.Tensor) -> None:
             scale = tf.math.reciprocal_no_nan(divisor)
             means = [_scaled(total, scale, v.dtype) for total, v in zip(sums, variables, strict=True)]
             with _averaged(has_none=any(mean is None for mean in means)):
-                self._plain_apply(means, variables)
+                plain(means, variables)
 
         if self._compiles(sums, variables):
             # XLA fuses the division and the optimizer's arithmetic into one pass over each variable.
@@ -214,6 +244,15 @@ def _averaged(*, has_none: bool) -> Iterator[None]:
         yield
 
 
+def _factor(weight: tf.Tensor | None, *, weighted: bool) -> tf.Tensor | None:
+    """What this rank's gradients must still be multiplied by, if anything."""
+    if batch_slice.notes() is None or world.current().size == 1:
+        return weight
+    share = batch_slice.current().weight()
+    wanted = share if weight is None else weight
+    return tf.math.divide_no_nan(wanted, share) if weighted else wanted
+
+
 def _is_dense(grad: Any) -> bool:
     return grad is not None and not isinstance(grad, tf.IndexedSlices)
 
@@ -234,13 +273,14 @@ def _weighted(tensors: list[tf.Tensor], factor: tf.Tensor | None) -> list[tf.Ten
     return tf.cond(tf.equal(factor, 1.0), lambda: tensors, multiplied)
 
 
-def _gather_slices(exchange: Exchange, grad: tf.IndexedSlices, factor: tf.Tensor | None) -> tf.IndexedSlices:
-    """All ranks' slices, unmerged: Adam squares each slice before it adds those of one row."""
+def _gather_slices(
+    exchange: Exchange, grad: tf.IndexedSlices, factor: tf.Tensor | None, *, shared: bool
+) -> tf.IndexedSlices:
     values, rows = tf.cast(grad.values, _wire_type(grad.values)), grad.indices
     if factor is not None:
         kept = tf.where(tf.equal(factor, 0.0), 0, tf.shape(rows)[0])
         values, rows = values[:kept] * tf.cast(factor, values.dtype), rows[:kept]
-    return tf.IndexedSlices(exchange.concatenate(values), exchange.concatenate(rows), grad.dense_shape)
+    return tf.IndexedSlices(*sparse.gather(exchange, values, rows, shared=shared), grad.dense_shape)
 
 
 def _scaled(total: Any, scale: tf.Tensor, dtype: Any) -> Any:

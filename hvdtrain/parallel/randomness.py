@@ -13,6 +13,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend import BackendVariable
 from keras.src.backend.common import global_state
 from keras.src.backend.tensorflow import random as keras_random
 
@@ -180,6 +181,7 @@ _KEYED: dict[str, Callable[..., Any]] = {
     "truncated_normal": functools.partial(_normal, math.erfc(math.sqrt(2)) / 2),
 }
 _PLAIN = {name: getattr(keras_random, name) for name in _KEYED}
+_plain_initialize = BackendVariable._initialize_with_initializer
 
 
 @contextlib.contextmanager
@@ -188,7 +190,14 @@ def keyed() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, function in _KEYED.items():
             stack.enter_context(replaced(keras_random, name, functools.partial(function, _PLAIN[name])))
+        stack.enter_context(replaced(BackendVariable, "_initialize_with_initializer", _initialize))
         yield
+
+
+def _initialize(variable: Any, initializer: Any) -> None:
+    """A layer that the step builds draws its first weights as it would anywhere."""
+    with batch_slice.outside_step(), tf.init_scope():
+        _plain_initialize(variable, initializer)
 
 
 def warn_of_unkeyed(what: str) -> None:

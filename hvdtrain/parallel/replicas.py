@@ -1,8 +1,8 @@
 """Bringing the ranks' copies of a model into agreement before it is evaluated or saved."""
 
 import contextlib
+import math
 import weakref
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.parallel import broadcast, collectives
+from hvdtrain.parallel import broadcast, collectives, drift
+from hvdtrain.parallel.variables import host_copy
 from hvdtrain.runtime import control, notices, world
 
 _examples_seen: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -26,13 +27,14 @@ class LocalStatistics:
             for layer in dict.fromkeys(layers if world.current().size > 1 else ())
             if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable and layer.built
         ]
-        self.variables = [v for layer in self.layers for v in (layer.moving_mean, layer.moving_variance)]
+        self.variables = [v for layer in self.layers for v in layer.non_trainable_weights]
 
     def warn(self) -> None:
         if self.layers:
+            more = f" and {len(self.layers) - 1} more" if self.layers[1:] else ""
             notices.warn_once(
-                f"batch norm ({self.layers[0].name} and {len(self.layers) - 1} more) is not synchronised: it sees "
-                "only each rank's examples, so the result depends on the number of ranks; freeze it to avoid that",
+                f"batch norm ({self.layers[0].name}{more}) is not synchronised: where it trains, it sees only each "
+                "rank's examples, so the result depends on the number of ranks; freeze it to avoid that",
                 about=self.layers[0],
             )
 
@@ -46,18 +48,27 @@ class LocalStatistics:
         for layer in self.layers:
             _examples_seen[layer] = _examples_seen.get(layer, 0) + examples
 
+    def own(self) -> np.ndarray:
+        """This rank's statistics as one float64 vector, and last the examples seen since they were averaged."""
+        seen = max((_examples_seen.get(layer, 0) for layer in self.layers), default=0)
+        return np.concatenate([*(host_copy(variable).ravel() for variable in self.variables), [seen]], dtype=float)
+
+    def take(self, vector: np.ndarray) -> None:
+        start = 0
+        for variable in self.variables:
+            size = math.prod(variable.shape)
+            variable.assign(vector[start : start + size].reshape(variable.shape))
+            start += size
+        _examples_seen.update(dict.fromkeys(self.layers, int(vector[-1])))
+
     def average(self) -> None:
         """Average over ranks, by the examples each has seen since the last time. Every rank must call."""
         if not self.layers:
             return
-        seen = max(_examples_seen.pop(layer, 0) for layer in self.layers)
-        counts = control.collect("the averaging of batch norm", seen)
-        weight = seen / sum(counts) if any(counts) else 1 / len(counts)
-        own = np.concatenate([variable.numpy().astype(np.float64).ravel() for variable in self.variables])
-        means = collectives.total(tf.constant(own * weight), "statistics").numpy()
-        ends = np.cumsum([np.prod(variable.shape) for variable in self.variables])
-        for variable, mean in zip(self.variables, np.split(means, ends[:-1]), strict=True):
-            variable.assign(mean.reshape(variable.shape))
+        own = self.own()
+        counts = control.collect("the averaging of batch norm", own[-1])
+        weight = own[-1] / sum(counts) if any(counts) else 1 / len(counts)
+        self.take(np.append(collectives.total(tf.constant(own[:-1] * weight), "statistics").numpy(), 0))
 
 
 def align(model: Any) -> None:
@@ -66,11 +77,7 @@ def align(model: Any) -> None:
         return
     statistics = LocalStatistics([model])
     local = {id(variable) for variable in statistics.variables}
-    checksum = 0
-    for variable in model.weights:
-        if id(variable) not in local:
-            checksum = zlib.crc32(np.asarray(variable.numpy()).tobytes(), checksum)
-    if len(set(control.collect("a comparison of weights", checksum))) == 1:
+    if drift.agree([drift.checksum(host_copy(v)) for v in model.weights if id(v) not in local]):
         statistics.average()
     else:
         notices.warn(f"the ranks hold different weights for {model.name}; all now take the chief's")

@@ -4,11 +4,37 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from hvdtrain.runtime.errors import InputError
 
+UNLISTED = "unlisted optimizers"
+
 Layout = list[tuple[str, tuple[int, ...], str]]
+
+
+class MetricsOf:
+    """A model's metrics, most of which are built only by its first step."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    @property
+    def variables(self) -> list[Any]:
+        return [variable for metric in self._model.metrics for variable in metric.variables]
+
+
+class Unlisted:
+    """The variables of the optimizers that steps turn out to use, less those that are `listed`."""
+
+    def __init__(self, steps: Sequence[Any], listed: Mapping[str, Any]) -> None:
+        self._steps, self._listed = steps, listed
+
+    @property
+    def variables(self) -> list[Any]:
+        known = set(map(id, variables_of(self._listed)))
+        return [v for v in variables_of([step.optimizers for step in self._steps]) if id(v) not in known]
 
 
 def name_of(variable: Any) -> str:
@@ -17,6 +43,10 @@ def name_of(variable: Any) -> str:
 
 def dtype_of(variable: Any) -> str:
     return str(tf.as_dtype(variable.dtype).name)
+
+
+def host_copy(variable: Any) -> np.ndarray:
+    return np.asarray((variable.value if isinstance(variable, keras.Variable) else variable).numpy())
 
 
 def is_random_state(variable: Any) -> bool:

@@ -4,21 +4,24 @@ Every call begins by agreeing on its `topic`. Ranks that have taken different pa
 then get an error that says so, where they would otherwise wait for ever or read each other's messages.
 """
 
+import contextlib
+import math
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from hvdtrain.runtime import world
 from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.watch import arrivals
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
-_LEAVING = "the end of the script"
 _BUSY_SECONDS = 0.005
+_FILE_SECONDS = 600.0
 
 _comm: Any = None
 _chief_is_alone = False
@@ -38,71 +41,85 @@ def require_all_ranks(action: str) -> None:
         raise InputError(f"{action} needs every rank, so it cannot run inside on_chief; move it outside")
 
 
-def _meet(topic: str) -> list[str]:
-    """Wait for all ranks. Returns their topics if those differ, and otherwise nothing."""
-    codes = np.empty(_comm.Get_size(), np.int64)
-    own = np.array([zlib.crc32(topic.encode())], np.int64)
-    request = _comm.Iallgather(own, codes)
-    patience = time.monotonic() + _BUSY_SECONDS
-    while not request.Test():
-        # A long wait leaves the core to whoever is being waited for.
-        time.sleep(0.001 if time.monotonic() > patience else 0)
-    return [] if (codes == own).all() else _comm.allgather(topic)
-
-
-def _agree(topic: str) -> None:
+@contextlib.contextmanager
+def meeting(topic: str, grace: float = 0.0) -> Iterator[None]:
+    """Wait for all ranks, for `grace` seconds longer than a stall takes. Every rank must call."""
     require_all_ranks(topic)
-    if topics := _meet(topic):
-        other = next(rank for rank, name in enumerate(topics) if name != topics[0])
-        raise RuntimeError(
-            f"the ranks are out of step: rank 0 is at {topics[0]}, and rank {other} at {topics[other]}; "
-            "every rank must make the same hvdtrain calls in the same order"
-        )
+    with arrivals.waiting(topic, "control", grace):
+        codes = np.empty(_comm.Get_size(), np.int64)
+        own = np.array([zlib.crc32(topic.encode())], np.int64)
+        request = _comm.Iallgather(own, codes)
+        patience = time.monotonic() + _BUSY_SECONDS
+        while not request.Test():
+            # A long wait leaves the core to whoever is being waited for.
+            time.sleep(0.001 if time.monotonic() > patience else 0)
+        if (codes != own).any():
+            topics = _comm.allgather(topic)
+            other = next(rank for rank, name in enumerate(topics) if name != topics[0])
+            raise RuntimeError(
+                f"the ranks are out of step: rank 0 is at {topics[0]}, and rank {other} at {topics[other]}; "
+                "every rank must make the same hvdtrain calls in the same order"
+            )
+        yield
 
 
 def collect(topic: str, value: T) -> list[T]:
     """The `value` of every rank, in rank order. Every rank must call."""
     if world.current().size == 1:
         return [value]
-    _agree(topic)
-    return list(_comm.allgather(value))
+    with meeting(topic):
+        return list(_comm.allgather(value))
 
 
-def share(topic: str, value: T, root: int = 0) -> T:
+def collect_on_chief(topic: str, value: T) -> list[T]:
+    """As `collect`, but the other ranks get an empty list."""
+    if world.current().size == 1:
+        return [value]
+    with meeting(topic):
+        return list(_comm.gather(value) or [])
+
+
+def share(topic: str, value: T, root: int = 0, grace: float = 0.0) -> T:
     """The `value` of the rank `root`. Every rank must call."""
     if world.current().size == 1:
         return value
-    _agree(topic)
-    received = _comm.bcast(value, root)
+    with meeting(topic, grace):
+        received = _comm.bcast(value, root)
     return value if world.current().rank == root else received
 
 
 def on_chief(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Call `function` on the chief alone while the others wait, and return its result on every rank.
 
-    Every rank must call. The result must be picklable. An `InputError` or `OSError` is raised on every
-    rank, so that all can handle it alike; any other error is the chief's, and ends the job.
+    Every rank must call. However long it takes, it is no stall. The result must be picklable. An `InputError`
+    or `OSError` is raised on every rank, so that all can handle it alike; any other error ends the job.
     """
+    return _alone("on_chief", math.inf, lambda: function(*args, **kwargs))
+
+
+def with_files(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """`on_chief` for our own reading and writing, where a file system that hangs must not hang the job."""
+    return _alone("the chief's work on the run folder", _FILE_SECONDS, lambda: function(*args, **kwargs))
+
+
+def _alone(topic: str, grace: float, function: Callable[[], T]) -> T:
     global _chief_is_alone
     if _chief_is_alone or world.current().size == 1:
-        return function(*args, **kwargs)
+        return function()
     result: Any = None
     failure: Exception | None = None
+    # The grace is for the work, not for a rank that is stuck on its way here.
+    with meeting(topic):
+        pass
     if world.current().is_chief:
-        _chief_is_alone = True
+        _chief_is_alone, grace = True, 0.0
         try:
-            result = function(*args, **kwargs)
+            result = function()
         except (InputError, OSError) as error:
             failure = error
         finally:
             _chief_is_alone = False
-    result, failure = share("on_chief", (result, failure))
+    result, failure = share(topic, (result, failure), grace=grace)
     if failure is not None:
         raise failure
     return result
-
-
-def leave() -> None:
-    """Wait until all ranks have ended. Any that waits for this one elsewhere gets an error."""
-    while _meet(_LEAVING):
-        pass

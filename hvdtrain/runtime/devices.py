@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import re
+from pathlib import Path
 from typing import Any
 
 import psutil
 import tensorflow as tf
 
-from hvdtrain.runtime import environment, placement
+from hvdtrain.runtime import control, environment, placement, world
 from hvdtrain.runtime.errors import SetupError
 
 
@@ -26,6 +28,15 @@ def claim(node: Any) -> str:
         return "/CPU:0"
     _take_gpu(gpus[share.gpu], alone=len(gpus) == 1)
     return "/GPU:0"
+
+
+def round_alike() -> bool:
+    """Whether the same arithmetic gives the same bits on every rank. Every rank must call."""
+    flags = re.search(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    threads = tf.config.threading.get_intra_op_parallelism_threads()
+    kinds = control.collect("a comparison of devices", (world.current().device, flags and flags.group(), threads))
+    # A GPU adds the slices of a sparse gradient in no fixed order.
+    return len(set(kinds)) == 1 and world.current().device == "/CPU:0"
 
 
 def _take_gpu(gpu: Any, *, alone: bool) -> None:

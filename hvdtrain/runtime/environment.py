@@ -1,5 +1,6 @@
 """The one place where environment variables are read and written."""
 
+import math
 import os
 import re
 import sysconfig
@@ -7,6 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from hvdtrain.runtime.errors import InputError
+
+_STALL = "HVDTRAIN_STALL_SECONDS"
+_STALL_SECONDS = 600.0
 _YIELD = "OMPI_MCA_mpi_yield_when_idle"
 
 _DEFAULTS = {
@@ -16,6 +21,10 @@ _DEFAULTS = {
     # Otherwise Horovod's background thread spins inside MPI, on the core that should be training.
     _YIELD: "1",
     "TF_CPP_MIN_LOG_LEVEL": "2",
+    # Each of our buckets travels alone, so that a run repeats bit for bit.
+    "HOROVOD_DISABLE_GROUP_FUSION": "1",
+    # It would warn while the chief works alone, and ends nothing. The watchdog takes its place.
+    "HOROVOD_STALL_CHECK_DISABLE": "1",
 }
 
 
@@ -70,6 +79,18 @@ def apply_defaults() -> dict[str, str]:
     return missing
 
 
+def stall_seconds(variables: Mapping[str, str] = os.environ) -> float:
+    """How long a rank may keep the others waiting. 0 is for ever."""
+    text = variables.get(_STALL, "").strip()
+    try:
+        seconds = float(text or _STALL_SECONDS)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise InputError(f"{_STALL} is {text!r}; give a number of seconds, such as 600, or 0 for no limit")
+    return seconds
+
+
 def wants_startup_log() -> bool:
     """Whether the user asked TensorFlow for its informational messages."""
     return os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0"
@@ -100,7 +121,7 @@ def for_ranks() -> dict[str, str]:
 
 def forwarded_names() -> list[str]:
     """The variables that ranks on other hosts need as well."""
-    return sorted(name for name in _DEFAULTS if name in for_ranks())
+    return sorted(name for name in (*_DEFAULTS, _STALL) if name in for_ranks())
 
 
 def for_build(first_on_path: list[Path], jobs: int) -> dict[str, str]:

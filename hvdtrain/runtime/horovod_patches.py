@@ -9,7 +9,10 @@ VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 
 # Raise this with every change below, so that earlier builds are made again.
-REVISION = 3
+REVISION = 4
+
+# The name of each of our collectives ends in this.
+NAME_END = "_of_hvdtrain"
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Patch:
     file: str
     old: str
     new: str
+    places: int = 1
 
 
 # With these alone, Horovod behaves as published.
@@ -50,6 +54,11 @@ _BEFORE_OUTPUT = """
     OP_REQUIRES_OK_ASYNC(
         context, context->"""
 
+_COMMON = "namespace horovod {\nnamespace common {\n"
+_COUNTER = 'extern "C" std::atomic<int64_t> horovod_tensors_{};\n'
+_COUNTERS = "#include <atomic>\n" + _COUNTER.format("started") + _COUNTER.format("finished")
+_SAME_TYPE = "response.tensor_type() == new_response.tensor_type() &&\n            tensor_size + new_tensor_size"
+
 PATCHES = (
     *TO_BUILD,
     # Otherwise TensorFlow may fold, merge or prune a collective on one rank, and the others wait for ever.
@@ -64,6 +73,36 @@ PATCHES = (
         f"{_BEFORE_OUTPUT}forward_input_or_allocate_output({{0}}, 0, context->input(0).shape(), &output), done);"
         f"\n{_TAKE_INPUT}",
     ),
+    # Horovod keeps what follows a name's last slash, and TensorFlow appends slashes when it inlines nested loops.
+    Patch(
+        "horovod/tensorflow/mpi_ops.cc",
+        "auto node_name = name();",
+        f'auto node_name = name(); if (auto at = node_name.find("{NAME_END}"); at != std::string::npos) '
+        f"node_name.resize(at + {len(NAME_END)});",
+        places=8,
+    ),
+    # What shares a message must not depend on timing: from three ranks on, it decides the order of each sum.
+    Patch(
+        "horovod/common/controller.cc",
+        _SAME_TYPE,
+        "(!state.disable_group_fusion ||"
+        f" group_table_.GetGroupIDFromTensorName(new_response.tensor_names()[0]) != NULL_GROUP_ID) && {_SAME_TYPE}",
+    ),
+    # Two counters tell the watchdog whether this rank waits for the others, or they for it.
+    Patch(
+        "horovod/common/common.cc",
+        _COMMON,
+        f"{_COUNTERS}std::atomic<int64_t> horovod_tensors_started{{0}}, horovod_tensors_finished{{0}};\n{_COMMON}",
+    ),
+    Patch("horovod/common/common.cc", "callback(status);", "++horovod_tensors_finished; callback(status);"),
+    Patch("horovod/common/tensor_queue.cc", _COMMON, _COUNTERS + _COMMON),
+    *(
+        Patch("horovod/common/tensor_queue.cc", queued, f"++horovod_tensors_started; {queued}")
+        for queued in (
+            "message_queue_.push(std::move(message));\n  return",
+            "message_queue_.push(std::move(messages[i]));",
+        )
+    ),
 )
 
 
@@ -71,6 +110,6 @@ def apply(source: Path) -> None:
     for patch in PATCHES:
         path = source / patch.file
         text = path.read_text()
-        if text.count(patch.old) != 1:
+        if text.count(patch.old) != patch.places:
             raise SetupError(f"{path} is not as in Horovod {VERSION}; run `hvdtrain setup` again")
         path.write_text(text.replace(patch.old, patch.new))

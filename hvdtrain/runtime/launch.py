@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from hvdtrain.runtime import environment, horovod_build, mpi_library
+from hvdtrain.runtime import environment, horovod_build, mpi_library, supervisor
 
 
 def command(ranks: int, program: Sequence[str]) -> list[str]:
@@ -21,10 +21,11 @@ def command(ranks: int, program: Sequence[str]) -> list[str]:
     return [str(mpi_library.launcher()), "-np", str(ranks), *options, *program]
 
 
-def become(ranks: int, program: Sequence[str]) -> NoReturn:
-    """Replace this process with the launcher, which then gets its signals and gives its exit status."""
+def run(ranks: int, program: Sequence[str]) -> NoReturn:
+    """Run `program` on `ranks` ranks, and exit with the status of the job."""
+    environment.stall_seconds()
     horovod_build.ensure()
     arguments = command(ranks, program)
     sys.stdout.flush()
     sys.stderr.flush()
-    os.execve(arguments[0], arguments, environment.for_ranks())
+    sys.exit(supervisor.run(arguments, environment.for_ranks()))

@@ -1,25 +1,19 @@
 """Starting MPI, TensorFlow and Horovod, in the order that each needs."""
 
-import atexit
+import multiprocessing
 import numbers
 import secrets
 import sys
 from typing import Any
 
-from hvdtrain.runtime import (
-    control,
-    environment,
-    failure,
-    horovod_build,
-    mpi_library,
-    notices,
-    startup_noise,
-    world,
-)
+from hvdtrain.runtime import control, environment, horovod_build, mpi_start, notices, startup_noise, world
 from hvdtrain.runtime.errors import InputError, SetupError
+from hvdtrain.runtime.watch import arrivals, guard, user_comm
 from hvdtrain.runtime.world import World
 
 _SEED_LIMIT = 2**32
+# Ranks import TensorFlow at very different speeds, however even their steps are.
+_START_UP_SECONDS = 30.0
 
 
 def start(seed: int | None, *, alone: bool = False) -> World:
@@ -34,25 +28,36 @@ def start(seed: int | None, *, alone: bool = False) -> World:
         if seed is not None and seed != existing.seed:
             raise InputError(f"hvdtrain is already running with seed {existing.seed}, not {seed}; call init once")
         return existing
+    if (launch := environment.launch()) and getattr(multiprocessing.current_process(), "_inheriting", False):
+        # A worker that a rank has spawned is importing the script. It must not join the job in the rank's name.
+        return World(launch.rank, launch.size or 1, 0, 1, "/CPU:0", seed or 0, comm=None)
     too_late = "tensorflow" in sys.modules and "TF_ENABLE_ONEDNN_OPTS" in environment.missing_defaults()
+    stall_seconds = environment.stall_seconds()
+    grace = max(0.0, _START_UP_SECONDS - stall_seconds)
     environment.apply_defaults()
     horovod_build.ensure()
-    mpi = _start_mpi()
-    everyone = mpi.COMM_WORLD
-    node = everyone.Split_type(mpi.COMM_TYPE_SHARED, key=everyone.Get_rank())
+    mpi = mpi_start.start(stall_seconds and stall_seconds + grace)
+    mpi_start.require_sound(mpi)
+    node = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED, key=mpi.COMM_WORLD.Get_rank())
+    everyone = mpi.COMM_SELF if alone else mpi.COMM_WORLD
+    control.connect(everyone)
+    watch = guard.start(everyone, stall_seconds)
     with startup_noise.filtered(speak=everyone.Get_rank() == 0):
         import horovod.tensorflow as hvd
         import keras
 
         from hvdtrain.runtime import devices
 
-        if keras.backend.backend() != "tensorflow":
-            raise SetupError(f"Keras runs on {keras.backend.backend()}; set KERAS_BACKEND=tensorflow")
-        device = devices.claim(node)
-    if alone:
-        everyone = node = mpi.COMM_SELF
-    else:
-        _start_horovod(hvd, everyone)
+    if keras.backend.backend() != "tensorflow":
+        raise SetupError(f"Keras runs on {keras.backend.backend()}; set KERAS_BACKEND=tensorflow")
+    with control.meeting("the end of init", grace):
+        with startup_noise.filtered(speak=everyone.Get_rank() == 0):
+            device = devices.claim(node)
+        if alone:
+            node = everyone
+        else:
+            _start_horovod(hvd, everyone)
+            watch.leave_first()
     place = World(
         rank=everyone.Get_rank(),
         size=everyone.Get_size(),
@@ -60,7 +65,7 @@ def start(seed: int | None, *, alone: bool = False) -> World:
         local_size=node.Get_size(),
         device=device,
         seed=_common_seed(everyone, seed),
-        comm=everyone.Dup(),
+        comm=user_comm.duplicate(everyone),
     )
     world.establish(place, seed_was_drawn=seed is None)
     keras.utils.set_random_seed(place.seed)
@@ -68,32 +73,9 @@ def start(seed: int | None, *, alone: bool = False) -> World:
     return place
 
 
-def _start_mpi() -> Any:
-    # MPI is ours to start and end. Were it Horovod's, its shutdown would end MPI under mpi4py.
-    launch = environment.launch()
-    mpi = mpi_library.load()
-    if not mpi.Is_initialized():
-        mpi.Init_thread(mpi.THREAD_MULTIPLE)
-        atexit.register(lambda: mpi.Is_finalized() or mpi.Finalize())
-    size = mpi.COMM_WORLD.Get_size()
-    if size > 1:
-        failure.abort_on_error(mpi.COMM_WORLD)
-    if launch and launch.size not in (None, size):
-        fix = "add --mpi=pmix to srun" if launch.launcher == "srun" else "use `hvdtrain run`, or that MPI's mpirun"
-        raise SetupError(
-            f"{launch.launcher} started {launch.size} processes, but {mpi_library.loaded_release()} "
-            f"sees a world of {size}; {fix}"
-        )
-    if mpi.Query_thread() != mpi.THREAD_MULTIPLE:
-        raise SetupError("this MPI lacks MPI_THREAD_MULTIPLE, which Horovod and mpi4py need; load one that has it")
-    return mpi
-
-
 def _start_horovod(hvd: Any, everyone: Any) -> None:
-    control.connect(everyone)
-    # Exit handlers run last first: Horovod's own ends the collectives that others wait in, and then this.
-    atexit.register(control.leave)
     hvd.init()
+    arrivals.follow_tensors(hvd.mpi_ops._basics.MPI_LIB_CTYPES)
     if hvd.size() != everyone.Get_size():
         raise SetupError(
             f"Horovod sees {hvd.size()} ranks and mpi4py {everyone.Get_size()}, so they use different "

@@ -13,6 +13,7 @@ import numpy as np
 
 from hvdtrain.runtime.errors import InputError
 
+_NO_DATA = ("#", "//", "```")
 _ACCURACY_KEYS = (r"test_.*acc.*", r"val_.*acc.*", r"epoch_.*acc.*", r".*acc.*")
 
 
@@ -33,10 +34,10 @@ def read(path: Path) -> Curves:
             return read(path / "metrics.jsonl")
         raise InputError(f"{path} has no metrics.jsonl; give a run folder or a .data file")
     lines = [(number, line.strip()) for number, line in enumerate(_text(path).splitlines(), 1)]
-    lines = [(number, line) for number, line in lines if line.strip(',;\t "') and not line.startswith("#")]
+    lines = [(number, line) for number, line in lines if line.strip(',;\t "') and not line.startswith(_NO_DATA)]
     if not lines:
         raise InputError(f"{path} has no steps yet; train first")
-    if lines[0][1].startswith("{"):
+    if path.suffix.lower() == ".jsonl" or lines[0][1].startswith("{"):
         return _from_records(path, lines)
     return _from_table(path, lines)
 
@@ -90,7 +91,7 @@ def _from_table(path: Path, lines: list[tuple[int, str]]) -> Curves:
             cells, values = cells[1:], values[1:]
         if None not in values:
             rows.append([value for value in values if value is not None])
-        elif rows:
+        elif rows or number == lines[-1][0]:
             raise InputError(
                 f"line {number} of {path} has {cells[values.index(None)]!r}, which is not a number; mend it"
             )

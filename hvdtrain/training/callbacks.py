@@ -11,11 +11,13 @@ from keras.src.utils.python_utils import pythonify_logs
 
 from hvdtrain.parallel.optimizer import optimizers_of, parts_of
 from hvdtrain.runtime import control, world
+from hvdtrain.runtime.watch import arrivals
 
 _WRITERS = (
     keras.callbacks.BackupAndRestore,
     keras.callbacks.CSVLogger,
     keras.callbacks.ModelCheckpoint,
+    keras.callbacks.OrbaxCheckpoint,
     keras.callbacks.ProgbarLogger,
     keras.callbacks.RemoteMonitor,
     keras.callbacks.TensorBoard,
@@ -29,7 +31,11 @@ def _uses(callback: Any, hook: str) -> bool:
     if isinstance(callback, keras.callbacks.ModelCheckpoint) and callback.save_freq == "epoch":
         return False
     # The training hooks have older names, which they call by default.
-    return not all(is_default(getattr(callback, name)) for name in (hook, hook.replace("train_", "")))
+    return not all(is_default(getattr(callback, name)) for name in (hook, hook.replace("train_batch", "batch")))
+
+
+def _is_users(callback: Any) -> bool:
+    return isinstance(callback, keras.callbacks.LambdaCallback) or not type(callback).__module__.startswith("keras.")
 
 
 class Callbacks:
@@ -46,12 +52,14 @@ class Callbacks:
         self._users = {hook: [c for c in self.members if _uses(c, hook)] for hook in _BATCH_HOOKS}
         own = {hook for hook, users in self._users.items() if not all(isinstance(c, _WRITERS) for c in users)}
         # Only where a callback could act on a single batch do the ranks confer after each.
+        if any(_is_users(c) and (_uses(c, "on_epoch_begin") or _uses(c, "on_train_begin")) for c in self.members):
+            own.add("on_epoch_begin")
         self._steered = set().union(*control.collect("the setting up of callbacks", own))
+        self.may_change_data = "on_epoch_begin" in self._steered
 
     def call(self, hook: str, *args: Any) -> None:
-        with _quiet_unless_chief():
-            for callback in self.members:
-                getattr(callback, hook)(*args)
+        for callback in self.members:
+            _call(callback, hook, *args)
 
     def before_batch(self, mode: str, index: int) -> None:
         self._at_batch(f"on_{mode}_batch_begin", index, {})
@@ -62,13 +70,12 @@ class Callbacks:
 
     def _at_batch(self, hook: str, index: int, logs: dict[str, Any]) -> None:
         for callback in self._users[hook]:
-            with _quiet_unless_chief():
-                getattr(callback, hook)(index, logs)
+            _call(callback, hook, index, logs)
         if hook in self._steered:
             self.confer()
 
     def confer(self, logs: Any = None) -> Any:
-        """Stop if any rank would, take the chief's learning rates, and return the chief's `logs`."""
+        """Stop if any rank would, take the chief's learning rates, and return what the chief gave as `logs`."""
         place, model = world.current(), self._model
         if place.size == 1:
             return logs
@@ -89,6 +96,11 @@ class Callbacks:
 def learning_rates(model: Any) -> list[Any]:
     rates = [part._learning_rate for optimizer in optimizers_of(model) for part in parts_of(optimizer)]
     return [rate for rate in rates if isinstance(rate, keras.Variable)]
+
+
+def _call(callback: Any, hook: str, *args: Any) -> None:
+    with arrivals.chiefs_work() if isinstance(callback, _WRITERS) else _quiet_unless_chief():
+        getattr(callback, hook)(*args)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The checkpoint file: a zip of `meta.json` and one `.npy` for each array. docs/run-folder.md has the format."""
 
+import io
 import json
 import zipfile
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.parallel.variables import Layout, first_difference, layout_of, variables_of
+from hvdtrain.parallel.variables import Layout, first_difference, host_copy, layout_of, variables_of
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.training import atomic
 
@@ -40,20 +41,26 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        try:
-            with zipfile.ZipFile(path) as archive:
-                meta = json.loads(archive.read("meta.json"))
-                if meta["format"] > FORMAT:
-                    raise InputError(f"{path} has format {meta['format']}, from a later release; upgrade hvdtrain")
-                arrays = {
-                    name: [np.load(archive.open(f"{name}/{i}.npy"), allow_pickle=False) for i in range(count)]
-                    for name, count in meta.pop("arrays").items()
-                }
-        except InputError:
-            raise
-        except (zipfile.BadZipFile, KeyError, ValueError, EOFError, NotImplementedError) as error:
-            raise Damaged(str(error)) from error
-        return cls(meta, arrays)
+        with path.open("rb") as file:
+            try:
+                return cls._unpack(zipfile.ZipFile(file), path)
+            except (InputError, MemoryError):
+                raise
+            except Exception as error:
+                # What a wrong byte raises depends on where it lies.
+                raise Damaged(str(error) or type(error).__name__) from error
+
+    @classmethod
+    def _unpack(cls, archive: zipfile.ZipFile, path: Path) -> "Checkpoint":
+        def array(member: str) -> np.ndarray:
+            # Only reading a member to its end compares its checksum.
+            return np.load(io.BytesIO(archive.read(member)), allow_pickle=False)
+
+        meta = json.loads(archive.read("meta.json"))
+        if meta["format"] > FORMAT:
+            raise InputError(f"{path} has format {meta['format']}, from a later release; upgrade hvdtrain")
+        counts = meta.pop("arrays")
+        return cls(meta, {name: [array(f"{name}/{i}.npy") for i in range(count)] for name, count in counts.items()})
 
 
 def _storable(array: Any) -> np.ndarray:
@@ -66,7 +73,7 @@ def capture(state: Mapping[str, Any]) -> tuple[dict[str, Layout], dict[str, list
     """The layouts and values of the variables of each named object."""
     groups = {name: variables_of(thing) for name, thing in state.items()}
     layouts = {name: layout_of(variables) for name, variables in groups.items()}
-    return layouts, {f"state/{name}": [v.numpy() for v in variables] for name, variables in groups.items()}
+    return layouts, {f"state/{name}": list(map(host_copy, variables)) for name, variables in groups.items()}
 
 
 def require_fit(state: Mapping[str, Any], saved: Checkpoint, folder: Path) -> None:

@@ -29,6 +29,7 @@ class Cursor:
 class Feed(Protocol):
     steps: int | None  # batches in a pass, if known
     uniform: bool  # whether all examples have the same shapes
+    repeatable: bool  # whether it can be read again
     description: dict[str, Any]  # what must not change while a run is resumed
 
     def read(self, cursor: Cursor) -> Generator[Part, None, None]:

@@ -9,6 +9,7 @@ from keras.src.utils.python_utils import pythonify_logs
 
 from hvdtrain.parallel import broadcast, keras_hooks
 from hvdtrain.parallel.optimizer import DistributedOptimizer, optimizers_of
+from hvdtrain.parallel.variables import UNLISTED, MetricsOf, Unlisted
 from hvdtrain.runtime import control
 from hvdtrain.training import callback_state, inputs
 from hvdtrain.training.batch import Batch
@@ -16,7 +17,8 @@ from hvdtrain.training.callbacks import Callbacks, learning_rates
 from hvdtrain.training.evaluate import score
 from hvdtrain.training.inputs import Reading, keras_data
 from hvdtrain.training.model_step import ModelStep, require_compiled
-from hvdtrain.training.run import Output, Run
+from hvdtrain.training.output import KEPT_CHECKPOINTS, Output
+from hvdtrain.training.run import Run
 from hvdtrain.training.schedule import Plan
 
 
@@ -41,6 +43,7 @@ def fit(
     validation_freq: int | list[int] = 1,
     run_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
+    keep_checkpoints: int = KEPT_CHECKPOINTS,
 ) -> Any:
     """Train as `keras.Model.fit` would in one process, and return its `History`. Every rank must call.
 
@@ -50,17 +53,21 @@ def fit(
     Args:
         run_dir: A folder for records, checkpoints and `model.keras`. A run that it holds is continued.
         checkpoint_every: In steps. By default every ten minutes, and always at the end.
+        keep_checkpoints: How many of the newest stay on disk.
+
+    Raises:
+        SystemExit: With status 75, after SIGTERM, SIGUSR1 or SIGUSR2 and a checkpoint.
     """
     require_compiled(model, "fit")
     plan = Plan(epochs=epochs, steps_per_epoch=steps_per_epoch)
-    output = Output(run_dir, checkpoint_every, verbose)
+    output = Output(run_dir, checkpoint_every, keep_checkpoints, verbose)
     data = keras_data(x, y, sample_weight)
     trained, held_out = inputs.split(validation_split) if validation_split and validation_data is None else (None, None)
     # Keras's "batch" shuffles within each batch, which changes nothing that is computed.
     shuffled = bool(shuffle) and shuffle != "batch"
-    feed = Reading(batch_size, shuffled, training=True, transform=inputs.class_weighting(class_weight)).feed(
-        data, trained
-    )
+    weighting = inputs.class_weighting(class_weight)
+    reading = Reading(batch_size, shuffled, training=True, transform=weighting, steps_per_epoch=steps_per_epoch)
+    feed = reading.feed(data, trained)
     validation = None
     if held_out or validation_data is not None:
         held = data if held_out else keras_data(*keras.utils.unpack_x_y_sample_weight(validation_data))
@@ -72,26 +79,16 @@ def fit(
             return {}
         return score(model, validation, validation_steps, hooks, aligned=True)
 
-    with Run(feed, plan, _state_of(model), output, initial_epoch) as run:
-        return _Fit(model, ModelStep.of(model, training=True, uniform=feed.uniform), run, hooks, validate).train()
-
-
-class _MetricsOf:
-    """A model's metrics, most of which are built only by its first step."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
-
-    @property
-    def variables(self) -> list[Any]:
-        return [variable for metric in self._model.metrics for variable in metric.variables]
+    state, step = _state_of(model), ModelStep.of(model, training=True, uniform=feed.uniform)
+    with Run(feed, plan, state | {UNLISTED: Unlisted([step], state)}, output, initial_epoch) as run:
+        return _Fit(model, step, run, hooks, validate).train()
 
 
 def _state_of(model: Any) -> dict[str, Any]:
     optimizers = [DistributedOptimizer(optimizer) for optimizer in optimizers_of(model)]
     keras_hooks.adopt_optimizers(model)
     named = {f"optimizer-{index}" if index else "optimizer": optimizer for index, optimizer in enumerate(optimizers)}
-    return {"model": model, **named, "metrics": _MetricsOf(model)}
+    return {"model": model, **named, "metrics": MetricsOf(model)}
 
 
 class _Fit:
@@ -103,24 +100,16 @@ class _Fit:
         callbacks: Callbacks,
         validate: Callable[[int], dict[str, Any]],
     ) -> None:
-        self._model, self._step, self._run, self._callbacks, self._validate = (
-            model,
-            step,
-            run,
-            callbacks,
-            validate,
-        )
+        self._model, self._step, self._run = model, step, run
+        self._callbacks, self._validate = callbacks, validate
+        self._best_saved: list[Any] = []
         self._history = keras.callbacks.History()
         self._epoch_logs: dict[str, Any] = {}
 
     def train(self) -> Any:
         model, run, callbacks = self._model, self._run, self._callbacks
         self._begin()
-        epoch = None
-        for batch in run.batches():
-            if batch.epoch != epoch:
-                epoch = batch.epoch
-                self._begin_epoch(epoch)
+        for batch in run.batches(self._begin_epoch, reread=callbacks.may_change_data):
             callbacks.before_batch("train", run.position.in_epoch)
             with run.statistics.step_on(batch.count):
                 outcome = self._step(batch)
@@ -141,7 +130,8 @@ class _Fit:
             self._step(sample)
         if saved:
             run.check_state()
-            callback_state.keep_logs(callbacks.members)
+            # The rows after a finished call's may be those of a later call.
+            callback_state.keep_logs(callbacks.members, saved, rewind=not run.is_complete)
         self._history.set_model(model)
         self._history.set_params(callbacks.params)
         self._history.on_train_begin()
@@ -154,6 +144,7 @@ class _Fit:
         elif restored_epoch := control.share("the start of training", model._initial_epoch):
             run.skip_to(restored_epoch)
         run.extras = lambda: callback_state.capture(callbacks.members)
+        self._best_saved = callback_state.best_saved(callbacks.members)
         run.start()
 
     def _begin_epoch(self, epoch: int) -> None:
@@ -172,7 +163,11 @@ class _Fit:
         self._run.statistics.average()
         logs |= {f"val_{name}": value for name, value in self._validate(batch.epoch).items()}
         self._callbacks.call("on_epoch_end", batch.epoch, logs)
-        logs = self._callbacks.confer(logs)
+        before, self._best_saved = self._best_saved, callback_state.best_saved(self._callbacks.members)
+        logs, improved = self._callbacks.confer((logs, before != self._best_saved))
+        if improved:
+            # From an earlier checkpoint, the run would pass through worse models and save each as the best.
+            self._run.checkpoint_after_this_step()
         self._remember(batch.epoch, logs)
         self._run.record(batch, logs, prefix=lambda name: name if name.startswith("val_") else f"epoch_{name}")
 

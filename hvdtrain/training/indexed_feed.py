@@ -35,7 +35,7 @@ class IndexedFeed:
         self._source, self._span, self._batch_size = source, span, batch_size or 0
         self._shuffle, self._training, self._transform, self._choose = shuffle, training, transform, choose
         self.steps = None if choose else -(-len(span) // self._batch_size)
-        self.uniform = source.uniform
+        self.uniform, self.repeatable = source.uniform, True
         self.description = {
             "input": "examples",
             "examples": len(span),
@@ -85,8 +85,8 @@ class IndexedFeed:
                 yield self._checked(self._choose(cursor.offset + done + 1, generator))
         order = sampler.order(len(span), cursor.seed, cursor.clock - cursor.offset) if self._shuffle else None
         for first in range(cursor.offset * size, len(span), size):
-            last = min(first + size, len(span))
-            yield span.start + (np.arange(first, last) if order is None else order[first:last])
+            places = np.arange(first, min(first + size, len(span)))
+            yield span.start + (places if order is None else order(places))
 
     def _checked(self, chosen: Any) -> np.ndarray:
         indices = np.asarray(chosen)

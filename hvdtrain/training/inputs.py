@@ -39,8 +39,7 @@ def _is_source(x: Any) -> bool:
 def keras_data(x: Any, y: Any = None, sample_weight: Any = None) -> Any:
     """Keras's three arguments as one input, whose batches are `(x, y, sample_weight)` or a part of that."""
     if _is_arrays(x):
-        packed = [_list_as_array(part) for part in (x, y, sample_weight)]
-        return tuple(packed[: 3 if sample_weight is not None else 2 if y is not None else 1])
+        return keras.utils.pack_x_y_sample_weight(*map(_list_as_array, (x, y, sample_weight)))
     if y is not None or sample_weight is not None:
         raise InputError(f"x is a {type(x).__name__}, which brings its own targets; leave out y and sample_weight")
     return x
@@ -72,6 +71,7 @@ class Reading:
     training: bool = False
     transform: Callable[[Any], Any] = lambda batch: batch
     sampler: Sampler | None = None
+    steps_per_epoch: int | None = None
 
     def __post_init__(self) -> None:
         require_count("batch_size", self.batch_size)
@@ -84,9 +84,11 @@ class Reading:
             option = "a sampler" if self.sampler else "validation_split"
             raise InputError(f"{option} needs examples that can be indexed; pass arrays or a source")
         if isinstance(x, keras.utils.PyDataset | Iterable) and not isinstance(x, str):
-            return GlobalBatchFeed(BatchStream(x, shuffle=self.shuffle), self.transform)
+            return GlobalBatchFeed(BatchStream(x, shuffle=self.shuffle, epoch=self.steps_per_epoch), self.transform)
         if callable(x):
-            return ShardFeed(BatchStream(x(world.current()), shuffle=self.shuffle), self.transform)
+            return ShardFeed(
+                BatchStream(x(world.current()), shuffle=self.shuffle, epoch=self.steps_per_epoch), self.transform
+            )
         raise InputError(
             f"a {type(x).__name__} is not data; pass arrays, a source, a dataset, or a function that returns one"
         )

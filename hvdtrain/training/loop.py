@@ -1,6 +1,7 @@
 """The public interface for training loops that `fit` cannot express."""
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -11,12 +12,14 @@ import keras
 from hvdtrain.parallel.loss_terms import LossTerms
 from hvdtrain.parallel.metric_states import MetricStates
 from hvdtrain.parallel.optimizer import DistributedOptimizer
+from hvdtrain.parallel.variables import UNLISTED, Unlisted
 from hvdtrain.runtime import control
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.training.batch import Batch
 from hvdtrain.training.indexed_feed import Sampler
 from hvdtrain.training.inputs import Reading
-from hvdtrain.training.run import Output, Run
+from hvdtrain.training.output import KEPT_CHECKPOINTS, Output
+from hvdtrain.training.run import Run
 from hvdtrain.training.schedule import Plan
 from hvdtrain.training.step import Step
 
@@ -50,6 +53,9 @@ class Loop:
             It takes the place of `batch_size`, `shuffle` and `epochs`.
         run_dir: The folder to write to, and to resume from.
         checkpoint_every: In steps. By default every ten minutes, and always at the end.
+        keep_checkpoints: How many of the newest stay on disk.
+        require_finite: End the job with an error at the first step that returns a NaN or an infinity under
+            a name ending in `loss`.
         config: The settings that define the run, for `config.json`. Resuming with others is refused.
         verbose: 0 prints nothing, 1 progress and records, 2 only records.
     """
@@ -67,6 +73,8 @@ class Loop:
         sampler: Sampler | None = None,
         run_dir: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
+        keep_checkpoints: int = KEPT_CHECKPOINTS,
+        require_finite: bool = False,
         config: Mapping[str, Any] | None = None,
         verbose: int = 1,
     ) -> None:
@@ -80,12 +88,13 @@ class Loop:
             if isinstance(thing, keras.optimizers.Optimizer):
                 DistributedOptimizer(thing)
         self._state = dict(state)
-        self._plan = Plan(epochs=epochs, steps=steps, stop_at=stop_at)
-        self._output = Output(run_dir, checkpoint_every, verbose, config or {})
+        self._plan = Plan(epochs=epochs, steps=steps, stop_at=stop_at, require_finite=require_finite)
+        self._output = Output(run_dir, checkpoint_every, keep_checkpoints, verbose, config or {})
         self._feed = Reading(batch_size, bool(shuffle) and not sampler, training=True, sampler=sampler).feed(x)
         self._steps: list[Step] = []
         self._run: Run | None = None
         self._batch: Batch | None = None
+        self._turns = itertools.count()
 
     def step(self, function: StepFunction | None = None, *, eager: bool = False) -> Any:
         """Decorate `function(batch)`, which is written as for one GPU, so that it acts on the global batch.
@@ -103,7 +112,7 @@ class Loop:
         def take(batch: Batch) -> dict[str, Any]:
             run = self._running("a step")
             with run.statistics.step_on(batch.count):
-                outcome = step(batch)
+                outcome = step(batch, next(self._turns))
             run.report(outcome.this_step)
             return dict(outcome.running)
 
@@ -120,14 +129,15 @@ class Loop:
     def __iter__(self) -> Iterator[Batch]:
         if not self._steps:
             raise InputError("the loop has no step; put @loop.step on the function that trains, before iterating")
-        with Run(self._feed, self._plan, self._state, self._output) as run:
+        state = self._state | {UNLISTED: Unlisted(self._steps, self._state)}
+        with Run(self._feed, self._plan, state, self._output) as run:
             self._run = run
             self._build(run)
             run.check_state()
             run.start()
             try:
                 for batch in run.batches():
-                    self._batch = batch
+                    self._batch, self._turns = batch, itertools.count()
                     yield batch
             finally:
                 self._batch = None

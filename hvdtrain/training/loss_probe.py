@@ -16,10 +16,10 @@ from hvdtrain.parallel.batch_slice import Slice
 from hvdtrain.parallel.loss_terms import LossTerms
 from hvdtrain.parallel.patching import replaced
 from hvdtrain.parallel.replicas import LocalStatistics
+from hvdtrain.parallel.step_hooks import step_context
 from hvdtrain.runtime import notices
 from hvdtrain.training import structures
 from hvdtrain.training.batch import Batch
-from hvdtrain.training.step import step_context
 
 _EXAMPLES = 4
 
@@ -38,7 +38,7 @@ def find_sums(model: Any, terms: LossTerms, batch: Batch, *, training: bool) -> 
     try:
         sums = probe.sums()
         exact = probe.splits_exactly(sums)
-    except (ValueError, TypeError, NotImplementedError, tf.errors.OpError):
+    except Exception:
         # A custom step may call the model in a way of its own.
         notices.warn_once(
             f"the loss of {model.name} could not be examined; it is taken as a mean over examples", about=model
@@ -74,15 +74,16 @@ class _Probe:
         return frozenset(sums)
 
     def splits_exactly(self, sums: frozenset[int]) -> bool:
-        size = len(self._rows)
+        size = self._batch.count
+        every = list(range(size))
         # Batch norm on a part differs from that on the whole, and has a warning of its own.
         if size < 2 or (self._training and LocalStatistics([self._model]).layers):
             return True
-        whole, totals = self._loss(self._rows, size, self._terms.measuring())
+        whole, totals = self._loss(every, size, self._terms.measuring())
         with replaced(self._terms, "sums", sums):
             parts = [
                 len(rows) / size * self._loss(rows, size, self._terms.given(iter(totals).__next__))[0]
-                for rows in (self._rows[:1], self._rows[1:])
+                for rows in (every[:1], every[1:])
             ]
         halved = any("16" in layer.compute_dtype for layer in self._model._flatten_layers())
         return math.isclose(sum(parts), whole, rel_tol=3e-2 if halved else 1e-4, abs_tol=1e-7) or math.isnan(whole)

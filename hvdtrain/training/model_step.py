@@ -42,6 +42,12 @@ def require_compiled(model: Any, action: str) -> None:
         raise InputError(f"the model is not compiled; call model.compile(...) before hvdtrain.{action}")
 
 
+def _refuse_stateful(model: Any) -> None:
+    stateful = [layer.name for layer in model._flatten_layers() if getattr(layer, "stateful", False)]
+    if stateful and world.current().size > 1:
+        raise InputError(f"{stateful[0]} keeps a state for each row of the batch; use one rank, or stateful=False")
+
+
 class ModelStep:
     """Every rank must call each method."""
 
@@ -49,6 +55,7 @@ class ModelStep:
         name = "train_step" if training else "test_step"
         self._model, self._training, self._method = model, training, getattr(model, name)
         self._terms = LossTerms(model, uniform=uniform)
+        _refuse_stateful(model)
         self._prepared = False
         stock = getattr(self._method, "__func__", None) is getattr(keras.Model, name)
         xla, alone = bool(model.jit_compile), world.current().size == 1
@@ -56,7 +63,9 @@ class ModelStep:
             keras_hooks.warn_if_xla_was_asked(model, "a custom train_step cannot be split around its collectives")
         self._step = Step(
             self._split_around_collectives if xla and stock and not alone else lambda batch: self._method(batch.data),
-            metrics=MetricStates(lambda: model.metrics, lambda: getattr(model._compile_loss, "metrics", [])),
+            metrics=MetricStates(
+                lambda: model.metrics, lambda: getattr(model._compile_loss, "metrics", []), stock=stock
+            ),
             terms=self._terms,
             eager=model.run_eagerly,
             jit_compile=xla and alone,
@@ -69,6 +78,10 @@ class ModelStep:
     @property
     def eager(self) -> bool:
         return self._step.eager
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return self._step.optimizers
 
     def __call__(self, batch: Batch) -> Outcome:
         return self._step(batch)
@@ -96,7 +109,7 @@ class ModelStep:
         """The stock step as XLA programs: the divisors if any are needed, both passes, then the update."""
         notes = batch_slice.notes()
         asked: list[int] = []
-        updates: list[tuple[Any, list[Any], list[Any]]] = []
+        updates: list[tuple[Any, list[Any]]] = []
 
         def passes(totals: tf.Tensor) -> Any:
             def next_total() -> tf.Tensor:
@@ -107,13 +120,13 @@ class ModelStep:
             updates.clear()
             with self._terms.given(next_total), replaced(notes, "postponed", updates):
                 logs = self._method(batch.data)
-            return logs, [grads for _, grads, _ in updates]
+            return logs, [grads for _, grads in updates]
 
         compiled = tf.function(passes, jit_compile=True, autograph=False)
         compiled = compiled.get_concrete_function(tf.TensorSpec([None], tf.float64))
         logs, gradients = compiled(self._divisor_totals(batch) if asked else tf.zeros([0], tf.float64))
-        for (optimizer, _, variables), grads in zip(updates, gradients, strict=True):
-            optimizer.apply(grads, variables)
+        for (apply, _), grads in zip(updates, gradients, strict=True):
+            apply(grads)
         return logs
 
     def _divisor_totals(self, batch: Batch) -> tf.Tensor:

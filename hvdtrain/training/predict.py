@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras.src.backend.tensorflow.trainer import convert_to_np_if_not_ragged, potentially_ragged_concat
 
 from hvdtrain.parallel import replicas
-from hvdtrain.runtime import control
+from hvdtrain.runtime import control, world
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.training import inference, model_step
 from hvdtrain.training.batch import Batch
@@ -59,6 +59,10 @@ def _step_of(model: Any) -> Step:
 def _rows(output: Any, count: int) -> np.ndarray:
     if not isinstance(output, tf.Tensor) or output.shape.rank == 0:
         raise InputError(f"an output is {tf.type_spec_from_value(output)}; predict needs dense rows, one an example")
+    if output.shape[0] != max(count, 1) and world.current().size > 1:
+        raise InputError(
+            f"an output has shape {output.shape} for {count} examples; give it one row for each, on axis 0"
+        )
     return output.numpy() if count else output.numpy()[:0]
 
 

@@ -48,6 +48,11 @@ class Reporter:
             del latest["epoch"]
             self._progress.show(latest.pop("step"), latest)
 
+    def require_written(self) -> None:
+        self.flush()
+        if self._records:
+            self._records.require_written()
+
     def close(self) -> None:
         self.flush()
         for part in (self._records, self._progress):

@@ -1,12 +1,12 @@
 """What `fit` and `Loop` share: resuming, the stream of batches, reports and checkpoints."""
 
+import contextlib
 import dataclasses
 import itertools
-import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import keras
 
@@ -16,32 +16,22 @@ from hvdtrain.parallel.replicas import LocalStatistics
 from hvdtrain.parallel.variables import variables_of
 from hvdtrain.runtime import control, notices, world
 from hvdtrain.runtime.errors import InputError
-from hvdtrain.training import checkpoint, schedule, stages
+from hvdtrain.runtime.watch import guard
+from hvdtrain.training import checkpoint, run_folder, schedule, stages
 from hvdtrain.training.batch import Batch
 from hvdtrain.training.checkpoint import Checkpoint
-from hvdtrain.training.checkpoint_timer import CheckpointTimer
+from hvdtrain.training.checkpointer import Checkpointer
 from hvdtrain.training.feed import Feed
-from hvdtrain.training.inputs import require_count
+from hvdtrain.training.finite_losses import FiniteLosses
+from hvdtrain.training.output import Output
 from hvdtrain.training.progress import Progress, describe
 from hvdtrain.training.records import Records, plain
 from hvdtrain.training.reporter import Reporter
 from hvdtrain.training.run_folder import RunFolder
 from hvdtrain.training.schedule import Plan, Position
+from hvdtrain.training.timetable import Timetable
 
-
-@dataclass(frozen=True)
-class Output:
-    """Where a run writes, and how much it prints: 0 nothing, 1 or "auto" its progress, 2 only records."""
-
-    run_dir: str | os.PathLike[str] | None = None
-    checkpoint_every: int | None = None
-    verbose: int | str = 1
-    config: Mapping[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        require_count("checkpoint_every", self.checkpoint_every)
-        if self.checkpoint_every is not None and self.run_dir is None:
-            raise InputError("checkpoint_every was given without a run_dir; name a folder for the checkpoints")
+_LOADER_SECONDS = 2.0
 
 
 class Run:
@@ -59,24 +49,43 @@ class Run:
         self._data = plain(feed.description | {"steps_per_epoch": plan.steps_per_epoch})
         self._settings = plain(output.config)
         self._reporter = Reporter()
-        self._stopped = False
+        self._stopped = self._checkpoint_wanted = False
         self.extras: Callable[[], Checkpoint] = lambda: Checkpoint({}, {})
         self.history: list[dict[str, Any]] = []
         self.saved: Checkpoint | None = None
+        self._signals, self._losses = guard.stop_signals(), FiniteLosses()
         self._folder, self._stage = None, stages.Stage()
-        if (path := control.share("the start of training", output.run_dir)) is not None:
-            self._stage = stages.find(Path(path), variables_of(state))
-            self._folder = RunFolder(Path(path), self._stage.number)
-            self.saved = control.on_chief(self._folder.open)
-        self.position = self._resume(self.saved.meta) if self.saved else self._first_position(first_epoch)
-        self._open_stream()
+        with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(self._signals.deferred())
+            path, every = control.share("the start of training", (output.run_dir, output.checkpoint_every))
+            if path is not None:
+                self._stage = stages.find(Path(path), variables_of(state))
+                self._folder = RunFolder(Path(path), self._stage.number, output.keep_checkpoints)
+                cleanup.callback(self._folder.close)
+                self.saved = control.with_files(self._folder.open)
+            self.position = self._resume(self.saved.meta) if self.saved else self._first_position(first_epoch)
+            self._open_stream()
+            self._cleanup = cleanup.pop_all()
+        self._every = every
+        self._checkpointer = Checkpointer(state, self._folder, self._describe, require_finite=plan.require_finite)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._stream.close()
-        self._reporter.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with self._cleanup:
+            self._reporter.close()
+            if kind is None:
+                return self._stream.close()
+            # An error must not wait for a loader that is stuck.
+            with contextlib.suppress(RuntimeError):
+                closing = threading.Thread(target=self._stream.close, daemon=True)
+                closing.start()
+                closing.join(_LOADER_SECONDS)
+
+    @property
+    def statistics(self) -> LocalStatistics:
+        return self._checkpointer.statistics
 
     def _first_position(self, epoch: int) -> Position:
         # A model that is trained again must not meet the same order and the same masks again.
@@ -128,29 +137,22 @@ class Run:
     def start(self) -> None:
         """Give every rank the checkpoint's variables, or the chief's."""
         if self.saved and self._folder:
-            checkpoint.restore(self._state, self.saved)
+            self._checkpointer.restore(self.saved)
             self._announce(self._folder.path)
         else:
             broadcast.broadcast_variables(*(thing for thing in self._state.values() if variables_of(thing)))
+            self._checkpointer.survey()
         self.saved = None
-        self.statistics = self._local_statistics()
         if self._first:
-            control.on_chief(self._open_output)
-
-    def _local_statistics(self) -> LocalStatistics:
-        statistics = LocalStatistics([thing for thing in self._state.values() if isinstance(thing, keras.Layer)])
-        statistics.warn()
-        return statistics
+            control.with_files(self._open_output)
 
     def _announce(self, path: Path) -> None:
-        if not self._output.verbose:
-            return
-        if self._first:
+        if not self._first:
+            # Even when told to be quiet, since no training follows.
+            state = "finished" if self.is_complete else "stopped"
+            notices.say(f"{path} has already {state} at step {self.position.step}")
+        elif self._output.verbose:
             notices.say(f"Resuming {path} after step {self.position.step}")
-        else:
-            notices.say(
-                f"{path} has already {'finished' if self.is_complete else 'stopped'} at step {self.position.step}"
-            )
 
     def _open_output(self) -> None:
         records = progress = None
@@ -158,59 +160,96 @@ class Run:
         if self._folder:
             settings = {"seed": place.seed, "ranks": place.size, **self._length(), **self._data}
             self._folder.begin(settings | {"settings": self._settings})
-            records = Records(self._folder.path, self.position.step)
+            records = Records(self._folder.path / run_folder.RECORDS, self.position.step)
         if output.verbose:
             last_step = self._plan.last_step(self._feed, self.position)
             progress = Progress(self.position.step, last_step, follows_steps=output.verbose != 2)
         self._reporter = Reporter(records, progress)
 
-    def batches(self) -> Iterator[Batch]:
-        """Each batch in turn. A checkpoint falls between two, after all that the caller did for the first."""
+    def batches(self, begin_epoch: Callable[[int], object] = int, *, reread: bool = False) -> Iterator[Batch]:
+        """Each batch in turn. A checkpoint falls between two, after all that the caller did for the first.
+
+        `begin_epoch` is called before an epoch's data is read. For the first epoch, that needs `reread`.
+        """
+        if self._first is None:
+            return
+        epoch = self._first[0].epoch
+        begin_epoch(epoch)
+        if reread and self._feed.repeatable:
+            self._stream.close()
+            self._open_stream()
         first, self._first = self._first, None
-        timer = CheckpointTimer(self._output.checkpoint_every, self.position.step)
-        saved_step, built = self.position.step, len(variables_of(self._state))
+        timetable = Timetable(self._every, self.position.step)
+        built = len(variables_of(self._state))
         for batch, after in itertools.chain([first], self._stream) if first else ():
+            if batch.epoch != epoch:
+                begin_epoch(epoch := batch.epoch)
             self._reporter.begin(batch)
             yield batch
+            if self._folder:
+                self._folder.require_held()
             self._reporter.end(batch)
             if after.own_steps == 1 and len(variables_of(self._state)) != built:
                 # An eager step makes its variables only as it runs.
-                self.statistics = self._local_statistics()
+                self._checkpointer.survey()
                 self.statistics.average()
                 broadcast.broadcast_variables(variables_of(self._state))
             self.position = after
             if self._stopped:
                 break
-            if self._folder and timer.is_due(after.step):
-                saved_step = self._save(self._folder)
-        if self._folder and saved_step != self.position.step:
-            self._save(self._folder)
+            self._between_steps(timetable)
+            if after.epoch != epoch and self._feed.repeatable and not self._plan.is_over(after):
+                begin_epoch(epoch := after.epoch)
+        self._save(last=True)
         self._reporter.close()
 
-    def _save(self, folder: RunFolder) -> int:
-        def write() -> None:
-            self._reporter.flush()
-            extras = self.extras()
-            layouts, arrays = checkpoint.capture(self._state)
-            meta = {
-                "seed": world.current().seed,
-                "position": dataclasses.asdict(self.position),
-                "length": self._length(),
-                "stopped": self._stopped,
-                "data": self._data,
-                "settings": self._settings,
-                "history": self.history,
-                "state": layouts,
-            }
-            folder.save(Checkpoint(meta | extras.meta, arrays | extras.arrays), self.position.step)
+    def _between_steps(self, timetable: Timetable) -> None:
+        step = self.position.step
+        self._losses.after(step)
+        if cause := self._signals.cause_to_stop():
+            self._exit(cause, saved=self._save(last=True))
+        due = timetable.after(step)
+        if self._folder and (due.checkpoint or self._checkpoint_wanted):
+            self._save()
+        elif due.comparison:
+            with timetable.comparing():
+                self._checkpointer.check(step)
 
-        self.statistics.average()
-        control.on_chief(write)
-        return self.position.step
+    def _save(self, *, last: bool = False) -> bool:
+        self._losses.require()
+        self._checkpoint_wanted = False
+        return self._checkpointer.save(self.position.step, last=last)
+
+    def _exit(self, cause: str, *, saved: bool) -> NoReturn:
+        self._reporter.close()
+        outcome = "run the same command again to continue" if saved else "no checkpoint was written"
+        hint = "" if self._folder else ", since there is no run_dir"
+        notices.say(f"Stopped by {cause} after step {self.position.step}; {outcome}{hint}")
+        self._signals.exit()
+
+    def _describe(self) -> Checkpoint:
+        self._reporter.require_written()
+        extras = self.extras()
+        meta = {
+            "seed": world.current().seed,
+            "position": dataclasses.asdict(self.position),
+            "length": self._length(),
+            "stopped": self._stopped,
+            "data": self._data,
+            "settings": self._settings,
+            "history": list(self.history),
+        }
+        return Checkpoint(meta | extras.meta, extras.arrays)
+
+    def checkpoint_after_this_step(self) -> None:
+        self._checkpoint_wanted = True
 
     def report(self, values: Mapping[str, Any]) -> None:
         """Put the scalars of a step in its entry. Not collective."""
-        self._reporter.add({key: value for key, value in values.items() if value.shape.rank == 0})
+        scalars = {key: value for key, value in values.items() if value.shape.rank == 0}
+        self._reporter.add(scalars)
+        if self._plan.require_finite:
+            self._losses.add(self.position.step + 1, scalars)
 
     def record(self, batch: Batch, values: Mapping[str, Any], prefix: Callable[[str], str] = str) -> None:
         """Keep `values` in the history, print them, and put them in the step's entry. Not collective."""
@@ -229,10 +268,11 @@ class Run:
 
     def export(self) -> None:
         """Save each model of the state under its name, and let a further call on the folder follow this one."""
-        if self._folder is None:
-            return
-        for name, thing in self._state.items():
-            if isinstance(thing, keras.Model) and self.position.own_steps:
-                control.on_chief(self._folder.export, name, thing)
-        if self.is_complete:
-            stages.complete(self._folder.path, self._stage, self.position.step, variables_of(self._state))
+        if self._folder:
+            for name, thing in self._state.items():
+                if isinstance(thing, keras.Model) and self.position.own_steps:
+                    control.with_files(self._folder.export, name, thing)
+            if self.is_complete:
+                stages.complete(self._folder.path, self._stage, self.position.step, variables_of(self._state))
+        if cause := self._signals.cause_to_stop():
+            self._exit(cause, saved=self._folder is not None)

@@ -28,12 +28,13 @@ class Position:
 
 @dataclass(frozen=True)
 class Plan:
-    """A run is complete after `epochs` or `steps`. It pauses after the step `stop_at`."""
+    """A run is complete after `epochs` or `steps`. It pauses after the step `stop_at`, and may fail on a NaN."""
 
     epochs: int | None = None
     steps: int | None = None
     steps_per_epoch: int | None = None
     stop_at: int | None = None
+    require_finite: bool = False
 
     def __post_init__(self) -> None:
         require_count("epochs", self.epochs, least=0)

@@ -1,13 +1,12 @@
 """A function of one batch, traced once for batches of any length and run in step with the other ranks."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 
-from hvdtrain.parallel import batch_slice, randomness
+from hvdtrain.parallel import batch_slice, step_hooks
 from hvdtrain.parallel.batch_slice import Slice, StepNotes
 from hvdtrain.parallel.loss_terms import LossTerms
 from hvdtrain.parallel.metric_states import Logs, MetricStates
@@ -16,11 +15,7 @@ from hvdtrain.training import structures
 from hvdtrain.training.batch import Batch
 
 _SLICE = len(Slice._fields)
-_NUMBERS = tf.TensorSpec([_SLICE + 3], tf.int64)
-_UNKEYED_OPS = {
-    *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"),
-    *("RandomShuffle", "RandomGamma", "RandomPoissonV2", "Multinomial"),
-}
+_NUMBERS = tf.TensorSpec([_SLICE + 4], tf.int64)
 
 
 class Outcome(NamedTuple):
@@ -30,20 +25,12 @@ class Outcome(NamedTuple):
     running: Logs
 
 
-@contextlib.contextmanager
-def step_context(terms: LossTerms | None) -> Iterator[StepNotes]:
-    """Everything that makes single-GPU code act on its slice of a global batch."""
-    notes = StepNotes()
-    with (
-        batch_slice.inside_step(notes),
-        randomness.keyed(),
-        terms.rescaled() if terms else contextlib.nullcontext(),
-    ):
-        yield notes
-
-
 class Step:
-    """Runs `function(batch)`. With `metrics`, it returns an `Outcome` and every rank must call."""
+    """Runs `function(batch)`. With `metrics`, it returns an `Outcome` and every rank must call.
+
+    Attributes:
+        optimizers: Those that the function has been seen to apply.
+    """
 
     def __init__(
         self,
@@ -62,14 +49,16 @@ class Step:
         self._autograph = autograph
         self._jit_compile = jit_compile
         self._notes = StepNotes()
+        self.optimizers: list[Any] = []
         self._traces: dict[str, tuple[list[tf.TensorSpec], Callable[..., Any]]] = {}
 
     @property
     def eager(self) -> bool:
         return self._eager or tf.config.functions_run_eagerly()
 
-    def __call__(self, batch: Batch) -> Any:
-        numbers = tf.constant([*batch._slice, batch.step, batch.epoch, batch.ends_epoch], tf.int64)
+    def __call__(self, batch: Batch, turn: int = 0) -> Any:
+        """`turn` counts the steps already taken on this batch."""
+        numbers = tf.constant([*batch._slice, batch.step, batch.epoch, batch.ends_epoch, turn], tf.int64)
         tensors = structures.leaves(batch.data)
         if self.eager:
             return self._surround(lambda *args: self._compute(batch.data, *args), tensors, numbers)
@@ -104,24 +93,25 @@ class Step:
         # Traced first and apart, because what surrounds it must know every metric that it builds.
         inner = tf.function(compute, autograph=False, jit_compile=self._jit_compile)
         inner = inner.get_concrete_function(specs, _NUMBERS)
-        if any(op.type in _UNKEYED_OPS for op in inner.graph.get_operations()):
-            randomness.warn_of_unkeyed("a draw from tf.random")
+        step_hooks.warn_of_local_operations(inner.graph)
         outer = tf.function(lambda *args: self._surround(inner, *args), autograph=False)
         return outer.get_concrete_function(specs, _NUMBERS)
 
     def _compute(self, structure: Any, tensors: list[tf.Tensor], numbers: tf.Tensor) -> Any:
         remaining = iter(tensors)
         flat = [None if leaf is None else next(remaining) for leaf in tf.nest.flatten(structure)]
-        *where, step, epoch, ends_epoch = tf.unstack(numbers)
+        *where, step, epoch, ends_epoch, _ = tf.unstack(numbers)
         batch = Batch(tf.nest.pack_sequence_as(structure, flat), step, epoch, ends_epoch > 0, Slice(*where))
         function = self._function
         if self._autograph and not tf.executing_eagerly():
             function = tf.__internal__.autograph.tf_convert(function, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
-        with step_context(self._terms) as self._notes:
-            return self._states.observe(lambda: function(batch)) if self._states else function(batch)
+        with step_hooks.step_context(self._terms) as self._notes:
+            result = self._states.observe(lambda: function(batch)) if self._states else function(batch)
+        self.optimizers = list({id(o): o for o in self.optimizers + self._notes.optimizers}.values())
+        return result
 
     def _surround(self, compute: Callable[..., Any], tensors: list[tf.Tensor], numbers: tf.Tensor) -> Any:
-        batch_slice.assign(numbers[:_SLICE])
+        batch_slice.assign(numbers[:_SLICE], numbers[-1])
         if self._states is None:
             return compute(tensors, numbers)
         earlier = self._states.set_aside()

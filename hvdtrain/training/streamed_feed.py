@@ -31,7 +31,7 @@ class GlobalBatchFeed:
 
     def __init__(self, stream: BatchStream, transform: Callable[[Any], Any]) -> None:
         self._stream, self._transform = stream, transform
-        self.steps = stream.steps
+        self.steps, self.repeatable = stream.steps, stream.repeatable
         self.description = {"input": "global batches", "batches": stream.steps}
 
     def read(self, cursor: Cursor) -> Generator[Part, None, None]:
@@ -71,7 +71,10 @@ class ShardFeed:
     def __init__(self, stream: BatchStream, transform: Callable[[Any], Any]) -> None:
         self._stream, self._transform = stream, transform
         self._filler: Any = None
-        lengths = control.collect("the reading of shards", stream.steps)
+        lengths, repeatable = zip(
+            *control.collect("the reading of shards", (stream.steps, stream.repeatable)), strict=True
+        )
+        self.repeatable = all(repeatable)
         self.steps = None if None in lengths else max(length or 0 for length in lengths)
         self.description: dict[str, Any] = {"input": "shards"}
 

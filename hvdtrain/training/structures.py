@@ -11,6 +11,7 @@ import tensorflow as tf
 from hvdtrain.runtime.errors import InputError
 
 _FINGERPRINT_VALUES = 4096
+_SHAPES_SHOWN = 6
 
 
 def apply(function: Callable[[Any], Any], data: Any) -> Any:
@@ -43,7 +44,11 @@ def length(data: Any, name: str) -> int:
     """The number of examples. `name` says where the data came from."""
     shapes = [tuple(leaf.shape) for leaf in leaves(data)]
     if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1:
-        raise InputError(f"the arrays in {name} have shapes {shapes}; each needs one row for each example")
+        shown = list(dict.fromkeys(shapes))[:_SHAPES_SHOWN]
+        raise InputError(
+            f"the arrays in {name} have shapes {shown}; each needs one row for each example, "
+            "so stack any list of examples"
+        )
     return int(shapes[0][0])
 
 

@@ -19,6 +19,7 @@ class TrainingSettings:
     seed: int | None = setting(0, "the seed of the weights, the order and dropout", least=0)
     steps: int | None = setting(None, "stop after this step; a later call with a larger value continues", least=1)
     checkpoint_every: int | None = setting(None, "steps between checkpoints (default: ten minutes)", least=1)
+    keep_checkpoints: int = setting(3, "how many of the newest checkpoints stay on disk", least=1)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -1,5 +1,7 @@
 """Real MPI ranks that many tests share, since starting them takes seconds."""
 
+import atexit
+import contextlib
 import pickle
 import subprocess
 import sys
@@ -26,13 +28,13 @@ class Reply:
 
 
 class Ranks:
-    """Runs `function(world, ...)` on every rank. An idle job is not free, so each ends the last, unless `lasting`."""
+    """Runs `function(world, ...)` on every rank. Between functions the ranks are suspended, as idle ones spin."""
 
-    _running = None
-
-    def __init__(self, size, lasting=False):
-        self.size, self._lasting = size, lasting
+    def __init__(self, size):
+        self.size = size
         self._process = None
+        self._suspended = []
+        atexit.register(self.stop)
 
     def run(self, function, *args, **kwargs):
         """What each rank returned."""
@@ -53,9 +55,6 @@ class Ranks:
         return errors[0][0]
 
     def _start(self):
-        if not self._lasting:
-            Ranks.stop_any()
-            Ranks._running = self
         self._number = 0
         self._scratch = tempfile.TemporaryDirectory(prefix="hvdtrain-ranks-")
         self._folder = Path(self._scratch.name)
@@ -75,6 +74,7 @@ class Ranks:
             self._start()
         (self._folder / "partial").write_bytes(cloudpickle.dumps((function, args, kwargs)))
         (self._folder / "partial").replace(self._folder / f"{self._number}.request")
+        self._resume()
         deadline, replies = time.monotonic() + _TIMEOUT, {}
         while len(replies) < self.size and time.monotonic() < deadline and self._process.poll() is None:
             time.sleep(0.02)
@@ -89,23 +89,27 @@ class Ranks:
             log = (self._folder / "log").read_text()[-4000:]
             self.stop(patience=0)
             pytest.fail(f"only ranks {sorted(replies)} of {self.size} answered\n{errors}\n{log}", pytrace=False)
+        self._suspended = psutil.Process(self._process.pid).children(recursive=True)[1:]
+        for process in self._suspended:
+            process.suspend()
         return [replies[rank] for rank in range(self.size)]
+
+    def _resume(self):
+        while self._suspended:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._suspended.pop().resume()
 
     def stop(self, patience=20):
         if self._process is None:
             return
         (self._folder / "stop").touch()
+        self._resume()
         try:
             self._process.wait(patience)
         except subprocess.TimeoutExpired:
             processes.kill_tree(self._process)
         self._scratch.cleanup()
         self._process = None
-
-    @classmethod
-    def stop_any(cls):
-        if cls._running:
-            cls._running.stop()
 
 
 def on(*sizes):

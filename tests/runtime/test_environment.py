@@ -10,6 +10,18 @@ def test_both_speed_settings_come_unasked():
     assert {"TF_ENABLE_ONEDNN_OPTS": "1", YIELD: "1"}.items() <= environment.missing_defaults({}).items()
 
 
+@pytest.mark.parametrize(("text", "seconds"), [("", 600), (" 2.5 ", 2.5), ("0", 0), ("1e4", 10_000)])
+def test_stall_limit_is_read(text, seconds):
+    assert environment.stall_seconds({"HVDTRAIN_STALL_SECONDS": text}) == seconds
+    assert environment.stall_seconds({}) == 600
+
+
+@pytest.mark.parametrize("text", ["10m", "-1", "nan"])
+def test_unusable_stall_limit_is_named(text):
+    with pytest.raises(ValueError, match=f"HVDTRAIN_STALL_SECONDS is '{text}'; give a number"):
+        environment.stall_seconds({"HVDTRAIN_STALL_SECONDS": text})
+
+
 def test_users_variables_win():
     assert not {"TF_ENABLE_ONEDNN_OPTS", YIELD} & set(
         environment.missing_defaults({"TF_ENABLE_ONEDNN_OPTS": "0", YIELD: "0"})

@@ -1,8 +1,7 @@
-"""Whole jobs: starting under each launcher, and ending when a rank fails."""
+"""Whole jobs: starting under each launcher."""
 
 import json
 import sys
-import time
 
 import pytest
 
@@ -51,38 +50,6 @@ def test_users_settings_win(tmp_path):
     command = [*HVDTRAIN, "run", "-np", "2", processes.script(tmp_path, REPORT)]
     result = processes.succeed(command, TF_ENABLE_ONEDNN_OPTS=0, OMPI_MCA_mpi_yield_when_idle=0)
     assert report(result)["settings"] == [False, "0"]
-
-
-@pytest.mark.parametrize("others", ["time.sleep(600)", "hvdtrain.broadcast_variables(keras.Variable(1.0))"])
-def test_uncaught_error_on_one_rank_ends_the_job_at_once(tmp_path, others):
-    source = f"""
-        import time
-        import hvdtrain
-        world = hvdtrain.init()
-        import keras
-        if world.rank == 1:
-            print(time.time(), flush=True)
-            raise KeyError("the fault")
-        {others}
-    """
-    result = processes.run([*HVDTRAIN, "run", "-np", "3", processes.script(tmp_path, source)], timeout=120)
-    assert time.time() - float(result.stdout) < 10
-    assert result.returncode != 0
-    assert result.stderr.count("Traceback") == 1
-    assert "rank 1 of 3" in result.stderr
-    assert "KeyError: 'the fault'" in result.stderr
-
-
-def test_rank_that_leaves_early_does_not_hang_the_others(tmp_path):
-    source = """
-        import hvdtrain
-        world = hvdtrain.init()
-        if world.rank == 0:
-            hvdtrain.on_chief(int)
-    """
-    result = processes.run([*HVDTRAIN, "run", "-np", "2", processes.script(tmp_path, source)], timeout=120)
-    assert result.returncode != 0
-    assert "rank 1 at the end of the script" in result.stderr
 
 
 @on(2)

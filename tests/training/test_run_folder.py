@@ -1,45 +1,22 @@
-"""What a run stores, and continuing from it."""
+"""What a run stores, and keeping that safe."""
 
+import contextlib
 import json
+import resource
+import threading
+import time
 import zipfile
+from unittest import mock
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
-from keras import callbacks
 
-import hvdtrain
-from tests.harness.models import assert_all_close, compiled, mlp, regression
+from hvdtrain.training.checkpoint import Checkpoint, Damaged
+from tests.harness.models import assert_all_close
 from tests.harness.ranks import on
-
-
-class Crash(callbacks.Callback):
-    def __init__(self, after):
-        super().__init__()
-        self.left = after
-
-    def on_train_batch_begin(self, batch, logs=None):
-        if self.left == 0:
-            raise InterruptedError
-        self.left -= 1
-
-
-def train(world, folder, *, crash_after=-1, outputs=1, eager=False, more=list, **options):
-    model = compiled(mlp(outputs, keras.layers.Dropout(0.3)), metrics=["mae"], run_eagerly=eager)
-    arguments = {"batch_size": 6, "epochs": 3, "verbose": 0, "run_dir": folder, "checkpoint_every": 2} | options
-    try:
-        history = hvdtrain.fit(model, *regression(), callbacks=[Crash(crash_after), *more()], **arguments)
-    except InterruptedError:
-        return None
-    return model.get_weights(), history.history
-
-
-def lines(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+from tests.harness.runs import checkpoint_steps, contents, lines, loop, network, train
 
 
 @on(2)
@@ -60,40 +37,6 @@ def test_folder_holds_config_records_events_checkpoints_and_the_model(ranks, tmp
     assert_all_close([keras.saving.load_model(tmp_path / "model.keras").get_weights()], weights, tolerance=0)
 
 
-@on(3)
-@pytest.mark.parametrize("eager", [False, True], ids=["graph", "eager"])
-def test_run_continues_from_mid_epoch_on_another_number_of_ranks(ranks, one_rank, tmp_path, eager):
-    def more():
-        return [callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.8)]
-
-    expected = one_rank(train, tmp_path / "whole", eager=eager, more=more)
-    one_rank(train, tmp_path / "cut", crash_after=3, eager=eager, more=more)
-    ranks.run(train, tmp_path / "cut", crash_after=7, eager=eager, more=more)
-    assert_all_close(ranks.run(train, tmp_path / "cut", eager=eager, more=more), expected)
-    assert_all_close([lines(tmp_path / "cut")], lines(tmp_path / "whole"))
-
-
-@on(2)
-def test_stateful_callbacks_carry_on(ranks, tmp_path):
-    def run(world, folder, **options):
-        def more():
-            return [
-                callbacks.ReduceLROnPlateau(patience=2),
-                callbacks.EarlyStopping(patience=4, restore_best_weights=True),
-                callbacks.CSVLogger(folder / "log.csv"),
-            ]
-
-        return train(world, folder, more=more, epochs=30, validation_data=regression(9, seed=5), **options)
-
-    expected = ranks.run(run, tmp_path / "whole")[0]
-    epochs = len(expected[1]["loss"])
-    assert epochs < 30
-    ranks.run(run, tmp_path / "cut", crash_after=4 * (epochs - 1))
-    for _ in ("continued", "finished already"):
-        assert_all_close(ranks.run(run, tmp_path / "cut"), expected)
-        assert (tmp_path / "cut/log.csv").read_text() == (tmp_path / "whole/log.csv").read_text()
-
-
 @on(2)
 def test_damaged_checkpoint_gives_way_to_the_one_before(ranks, tmp_path):
     expected = ranks.run(train, tmp_path)[0]
@@ -107,7 +50,7 @@ def test_damaged_checkpoint_gives_way_to_the_one_before(ranks, tmp_path):
 @on(2)
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"batch_size": 5}, "batch_size 6, not 5"), ({"outputs": 2}, "dense_1/kernel float32[8, 1]")],
+    [({"batch_size": 5}, "batch_size 6, not 5"), ({"build": lambda: network(2)}, "dense_1/kernel float32[8, 1]")],
 )
 def test_another_run_in_the_folder_is_named_and_left_alone(ranks, tmp_path, change, message):
     ranks.run(train, tmp_path, epochs=1)
@@ -124,27 +67,116 @@ def test_folder_with_someone_elses_config_is_refused(ranks, tmp_path):
 
 
 @on(2)
-def test_each_of_two_calls_resumes_its_own_stage(ranks, tmp_path):
-    def both(world, folder, crash_after=-1):
-        model = mlp(1, keras.layers.Dropout(0.3))
-        for frozen, crash in ((True, -1), (False, crash_after)):
-            model.layers[1].trainable = not frozen
-            arguments = {"batch_size": 6, "verbose": 0, "run_dir": folder, "checkpoint_every": 1}
-            hvdtrain.fit(compiled(model), *regression(), callbacks=[Crash(crash)], **arguments)
-        return model.get_weights()
-
-    expected = ranks.run(both, tmp_path / "whole")[0]
-    assert ranks.error(both, tmp_path / "cut", crash_after=2).startswith("InterruptedError")
-    assert_all_close(ranks.run(both, tmp_path / "cut"), expected, tolerance=0)
-    assert [line["step"] for line in lines(tmp_path / "cut")] == list(range(1, 9))
+def test_number_of_checkpoints_can_be_set_and_a_finished_run_says_so(ranks, tmp_path):
+    expected = ranks.run(loop, tmp_path, checkpoint_every=5, keep_checkpoints=2)[0]
+    assert checkpoint_steps(tmp_path) == [10, 12]
+    reply = ranks.observe(loop, tmp_path)
+    assert reply.printed == [f"{tmp_path} has already finished at step 12\n", ""]
+    assert_all_close(reply.values, expected, tolerance=0)
+    assert "keep_checkpoints is 0" in ranks.error(loop, tmp_path, keep_checkpoints=0)
 
 
-@on(1)
-def test_two_calls_of_one_epoch_are_one_call_of_two(ranks):
-    def run(world, calls):
-        model = compiled(mlp(1, keras.layers.Dropout(0.3)))
-        for _ in range(calls):
-            hvdtrain.fit(model, *regression(), batch_size=6, epochs=2 // calls, verbose=0)
-        return model.get_weights()
+@on(2)
+def test_training_goes_on_while_a_checkpoint_is_written(ranks, tmp_path):
+    def run(world, folder):
+        plain, later = Checkpoint.write, threading.Event()
 
-    assert_all_close(ranks.run(run, 2), ranks.run(run, 1)[0], tolerance=0)
+        def slow(checkpoint, path):
+            assert later.wait(30), "training waited for the write"
+            plain(checkpoint, path)
+
+        with mock.patch.object(Checkpoint, "write", slow):
+            loop(world, folder, checkpoint_every=4, after_step=lambda step: step == 9 and later.set())
+
+    ranks.run(run, tmp_path / "slow")
+    ranks.run(loop, tmp_path / "short", epochs=1)
+    found, expected = (
+        Checkpoint.read(tmp_path / n / f"checkpoints/stage-0-step-{4:010d}.zip") for n in ("slow", "short")
+    )
+    assert_all_close([found.arrays], expected.arrays, tolerance=0)
+    assert found.meta["history"] == expected.meta["history"]
+
+
+def test_no_damage_to_a_checkpoint_goes_unnoticed(tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / "checkpoint.zip"
+    arrays = {"state/model": [rng.normal(size=(40, 3)), np.array(7)]}
+    Checkpoint({"seed": 1}, arrays).write(path)
+    whole = path.read_bytes()
+    flipped = (whole[:i] + bytes([whole[i] ^ 1 << rng.integers(8)]) + whole[i + 1 :] for i in range(len(whole)))
+    for content in [*flipped, *(whole[:length] for length in range(0, len(whole), 17))]:
+        path.write_bytes(content)
+        try:
+            found = Checkpoint.read(path)
+        except Damaged:
+            continue
+        assert found.meta == {"format": 1, "seed": 1}
+        assert_all_close([found.arrays], arrays, tolerance=0)
+
+
+def on_a_full_disk(world, folder, first, last):
+    """No file may grow from the step `first` to the step `last`."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def after(step):
+        if step == first:
+            time.sleep(0.3)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+        if step == last:
+            time.sleep(0.3)
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    try:
+        return loop(world, folder, after_step=after)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@on(2)
+def test_full_disk_never_costs_the_last_good_checkpoint(ranks, tmp_path):
+    expected = ranks.run(loop, tmp_path / "whole")[0]
+    reply = ranks.observe(on_a_full_disk, tmp_path / "for a while", 5, 9)
+    assert sum("cannot write the checkpoint of step 6" in warning for warning in reply.warnings) == 1
+    assert checkpoint_steps(tmp_path / "for a while") == [4, 10, 12]
+
+    assert "cannot write the checkpoint of step 12" in ranks.error(on_a_full_disk, tmp_path / "for good", 5, None)
+    assert checkpoint_steps(tmp_path / "for good") == [2, 4]
+    assert_all_close(ranks.run(loop, tmp_path / "for good"), expected, tolerance=0)
+    assert lines(tmp_path / "for good") == lines(tmp_path / "for a while") == lines(tmp_path / "whole")
+
+
+def spoilt(world, trainer, folder, step, **options):
+    model = network()
+
+    def after(done):
+        if done == step:
+            model.layers[1].bias.assign(np.full(8, np.nan))
+
+    return trainer(world, folder, build=lambda: model, after_step=after, **options)
+
+
+@on(3)
+@pytest.mark.parametrize(
+    ("step", "message"), [(5, "loss is nan at step 6"), (6, "dense/bias is not finite after step 6")]
+)
+def test_loop_that_requires_finite_losses_stops_and_keeps_the_good_checkpoints(ranks, tmp_path, step, message):
+    assert message in ranks.error(spoilt, loop, tmp_path, step, require_finite=True)
+    assert (checkpoint_steps(tmp_path), len(lines(tmp_path))) == ([2, 4], 6)
+
+
+@on(2)
+def test_fit_goes_on_as_keras_does_but_nan_does_not_replace_a_good_checkpoint(ranks, tmp_path):
+    reply = ranks.observe(spoilt, train, tmp_path, 5)
+    assert ["no more checkpoints" in warning for warning in reply.warnings] == [True]
+    assert (checkpoint_steps(tmp_path), len(lines(tmp_path))) == ([2, 4], 12)
+
+
+@on(2)
+def test_only_the_chiefs_disk_needs_the_run(ranks, tmp_path):
+    def run(world, **options):
+        (tmp_path / f"disk{world.rank}").mkdir(exist_ok=True)
+        with contextlib.chdir(tmp_path / f"disk{world.rank}"):
+            return train(world, "run", **options)
+
+    ranks.run(run, crash_after=7)
+    assert_all_close(ranks.run(run), ranks.run(train, tmp_path / "whole")[0], tolerance=0)
+    assert list((tmp_path / "disk1").iterdir()) == []

@@ -52,6 +52,8 @@ def train(settings: MnistSettings) -> None:
         stop_at=settings.steps,
         run_dir=run_dir,
         checkpoint_every=settings.checkpoint_every,
+        keep_checkpoints=settings.keep_checkpoints,
+        require_finite=True,
         config={
             "workload": "mnist",
             "data_checksum": digits.checksum(),

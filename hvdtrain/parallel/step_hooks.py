@@ -1,0 +1,98 @@
+"""Everything that makes code written for one GPU act on its slice of a global batch, while a step is traced."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+
+from hvdtrain.parallel import batch_slice, optimizer, randomness
+from hvdtrain.parallel.batch_slice import StepNotes
+from hvdtrain.parallel.loss_terms import LossTerms
+from hvdtrain.parallel.patching import replaced
+from hvdtrain.runtime import notices, world
+from hvdtrain.runtime.errors import InputError
+
+_APPLIERS = (BaseOptimizer, keras.optimizers.LossScaleOptimizer, keras.optimizers.MultiOptimizer)
+_UNKEYED_OPS = {
+    *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"),
+    *("RandomShuffle", "RandomGamma", "RandomPoissonV2", "Multinomial", "RngReadAndSkip"),
+}
+
+
+@contextlib.contextmanager
+def step_context(terms: LossTerms | None) -> Iterator[StepNotes]:
+    notes = StepNotes()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(batch_slice.inside_step(notes))
+        stack.enter_context(randomness.keyed())
+        if terms:
+            stack.enter_context(terms.rescaled())
+            for kind in _APPLIERS:
+                stack.enter_context(replaced(kind, "apply", _distributing(kind.apply)))
+            if world.current().size > 1:
+                stack.enter_context(replaced(tf.GradientTape, "gradient", _summing(tf.GradientTape.gradient)))
+        yield notes
+
+
+def _distributing(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """An optimizer that nobody told us of is made distributed when the step first uses it."""
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if batch_slice.notes() is None or optimizer.is_updating():
+            return plain(self, *args, **kwargs)
+        if type(self).apply is not apply:
+            raise InputError(
+                f"the step uses a {type(self).__name__} that does not average over ranks; "
+                "pass it to hvdtrain.DistributedOptimizer"
+            )
+        return optimizer.DistributedOptimizer(self).apply(*args, **kwargs)
+
+    return apply
+
+
+def _summing(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """A tape sums a loss that has a value for each example. The optimizer will weight it as if it were a mean."""
+
+    @tf.autograph.experimental.do_not_convert
+    def gradient(tape: Any, target: Any, sources: Any, output_gradients: Any = None, *args: Any, **kwargs: Any) -> Any:
+        notes = batch_slice.notes()
+        if notes and output_gradients is None and _is_unreduced(target, notes) and _are_variables(sources):
+            factor = tf.math.reciprocal_no_nan(batch_slice.current().share())
+            output_gradients = tf.fill(tf.shape(target), tf.cast(factor, target.dtype))
+        return plain(tape, target, sources, output_gradients, *args, **kwargs)
+
+    return gradient
+
+
+def _is_unreduced(target: Any, notes: StepNotes) -> bool:
+    if not isinstance(target, tf.Tensor) or not target.shape.rank or any(target is loss for loss in notes.scaled):
+        return False
+    examples = max(int(batch_slice.current().examples), 1) if tf.executing_eagerly() else None
+    return bool(target.shape[0] == examples)
+
+
+def _are_variables(sources: Any) -> bool:
+    return all(isinstance(source, keras.Variable | tf.Variable) for source in tf.nest.flatten(sources))
+
+
+def warn_of_local_operations(graph: tf.Graph) -> None:
+    """Name what a traced step does that depends on the number of ranks."""
+    operations = list(_operations(graph))
+    if any(op.type in _UNKEYED_OPS for op in operations):
+        randomness.warn_of_unkeyed("a draw from tf.random")
+    if world.current().size > 1 and any("clip_by_global_norm" in op.name for op in operations):
+        notices.warn_once(
+            "tf.clip_by_global_norm in a step sees one rank's gradients, so the result depends on the number of "
+            "ranks; give the optimizer global_clipnorm instead, which clips their average"
+        )
+
+
+def _operations(graph: tf.Graph) -> Iterator[tf.Operation]:
+    yield from graph.get_operations()
+    for function in graph._functions.values():
+        if inner := getattr(function, "graph", None):
+            yield from inner.get_operations()

@@ -1,0 +1,83 @@
+"""Standing between a launcher and whoever signals the command.
+
+On SIGTERM, `mpirun` gives its ranks a second and exits with 1. Sent to the ranks instead, the signal lets them save.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+from collections.abc import Sequence
+from types import FrameType
+
+import psutil
+
+from hvdtrain.runtime import environment
+from hvdtrain.runtime.errors import RUN_AGAIN, STOP_SIGNALS
+
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_TERMINAL_SECONDS = 3
+
+
+def run(command: Sequence[str], variables: dict[str, str]) -> int:
+    """Run the launcher, and return the job's exit status. A job that fails leaves no process behind."""
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # Only in our process group can it read the terminal. Outside it, a signal to the group comes to us alone.
+    at_terminal = os.isatty(0)
+    launcher = subprocess.Popen(
+        command,
+        env=variables,
+        start_new_session=not at_terminal,
+        preexec_fn=lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0),
+    )
+    received: list[int] = []
+
+    def pass_on(number: int, _: FrameType | None) -> None:
+        received.append(number)
+        if number in STOP_SIGNALS:
+            for pid in _ranks_of(launcher.pid) or [launcher.pid]:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+        elif at_terminal:
+            # The terminal has signalled it too, and at a second signal it would abandon its ranks.
+            signal.alarm(_TERMINAL_SECONDS)
+        else:
+            launcher.terminate()
+
+    signal.signal(signal.SIGALRM, lambda *_: launcher.terminate())
+    for number in (*STOP_SIGNALS, *_ENDING_SIGNALS):
+        # As under nohup.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, pass_on)
+    # Orphans come to this process, and stay as zombies unless it waits for them too.
+    while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)) and ended.si_pid != launcher.pid:
+        os.waitpid(ended.si_pid, 0)
+    status = _status(launcher.wait(), received)
+    if status:
+        _end_descendants()
+    return status
+
+
+def _ranks_of(launcher: int) -> list[int]:
+    with contextlib.suppress(psutil.Error):
+        return [child.pid for child in psutil.Process(launcher).children() if environment.launch(child.environ())]
+    return []
+
+
+def _status(returncode: int, received: list[int]) -> int:
+    status = returncode if returncode >= 0 else 128 - returncode
+    if ending := [number for number in received if number in _ENDING_SIGNALS]:
+        return 128 + ending[0]
+    # A rank that has not yet called `init` dies of the signal, with nothing to save.
+    return RUN_AGAIN if status - 128 in received else status
+
+
+def _end_descendants() -> None:
+    descendants = psutil.Process().children(recursive=True)
+    for process in descendants:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(descendants, timeout=_TERMINAL_SECONDS)

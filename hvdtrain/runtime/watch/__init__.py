@@ -1,0 +1,1 @@
+"""Seeing to it that a job ends when a rank fails, leaves, stalls or is told to stop."""

@@ -1,0 +1,60 @@
+"""Knowing that this rank's script has ended, where, and with what status. Python tells no exit handler that."""
+
+import builtins
+import concurrent.futures.thread  # noqa: F401
+import dis
+import functools
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+
+class Departure:
+    def __init__(self) -> None:
+        self.script_is_over = False
+        self._exit: SystemExit | None = None
+        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        self._script = next((f for f in reversed(stack) if f.f_globals.get("__name__") == "__main__"), stack[-1])
+        for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+            if hasattr(module, name):
+                setattr(module, name, self._noting(getattr(module, name)))
+        # Unlike `atexit`, this runs before Python waits for threads, which may be stuck. The import above
+        # has registered the wait for thread pools, and the last to be registered runs first.
+        threading._register_atexit(setattr, self, "script_is_over", True)  # type: ignore[attr-defined]
+
+    def _noting(self, plain: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(plain)
+        def leave(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return plain(*args, **kwargs)
+            except SystemExit as request:
+                self._exit = request
+                raise
+
+        return leave
+
+    def _uncaught_exit(self) -> SystemExit | None:
+        frames = [frame for frame, _ in traceback.walk_tb(self._exit.__traceback__)] if self._exit else []
+        return self._exit if self._script in frames and not _has_returned(self._script) else None
+
+    @property
+    def status(self) -> int:
+        """The exit status, or 0 if that is not known, as after `raise SystemExit(3)`."""
+        code = request.code if (request := self._uncaught_exit()) else None
+        return code if isinstance(code, int) else int(code is not None)
+
+    def describe(self) -> str:
+        if request := self._uncaught_exit():
+            frames = traceback.extract_tb(request.__traceback__)[:-1]
+            ending = "".join(traceback.format_exception_only(request))
+        else:
+            frames = traceback.extract_stack(self._script, limit=1)
+            ending = "The script ended here.\n" if _has_returned(self._script) else "SystemExit\n"
+        return "Traceback (most recent call last):\n" + "".join(traceback.format_list(frames)) + ending
+
+
+def _has_returned(frame: FrameType) -> bool:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")

@@ -1,0 +1,80 @@
+"""The processes of the job, and what the system can tell of those on this machine without their help."""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import socket
+import tempfile
+import time
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import psutil
+
+_DUMP_SECONDS = 0.5
+
+
+class _Member(NamedTuple):
+    host: str
+    namespace: str  # processes in the same one know each other by pid
+    pid: int
+    dump: int  # the file descriptor that its stacks are written to
+
+
+class Roster:
+    def __init__(self, comm: Any) -> None:
+        """Every rank must call."""
+        self._dump: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        # This handler is in C, so it works while a stuck thread holds the interpreter's lock.
+        faulthandler.register(_dump_signal(), self._dump)
+        own = _Member(socket.gethostname(), _namespace(), os.getpid(), self._dump.fileno())
+        self._members: list[_Member] = comm.allgather(own)
+        self._near = {
+            rank: psutil.Process(member.pid)
+            for rank, member in enumerate(self._members)
+            if member.namespace == own.namespace and member.pid != own.pid
+        }
+
+    def name(self, rank: int) -> str:
+        return f"rank {rank} of {len(self._members)} on {self._members[rank].host}"
+
+    def dead(self) -> list[int]:
+        return [rank for rank, process in self._near.items() if not _exists(process.pid)]
+
+    def end_orphans(self) -> None:
+        """End what a dead rank had started. A launcher makes each rank the leader of a process group."""
+        for rank in self.dead():
+            with contextlib.suppress(OSError):
+                os.killpg(self._near[rank].pid, signal.SIGKILL)
+
+    def inspect(self, rank: int) -> str:
+        """What can be found out about a rank that does not answer."""
+        with contextlib.suppress(KeyError, OSError, psutil.Error):
+            process = self._near[rank]
+            if process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                return "  It has been stopped by a signal or a debugger.\n"
+            process.send_signal(_dump_signal())
+            time.sleep(_DUMP_SECONDS)
+            if stacks := Path(f"/proc/{process.pid}/fd/{self._members[rank].dump}").read_text(errors="replace"):
+                return stacks
+        return "  It is frozen, cut off, or holds the interpreter's lock.\n"
+
+
+def _dump_signal() -> int:
+    return signal.SIGRTMIN + 7
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def _namespace() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/pid").readlink())
+    except OSError:
+        return f"{socket.gethostname()} {os.getpid()}"

@@ -1,0 +1,78 @@
+"""The report of a stall: which ranks did not arrive, and where they are."""
+
+import gc
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hvdtrain.runtime.watch import arrivals
+from hvdtrain.runtime.watch.mailbox import Mailbox
+from hvdtrain.runtime.watch.roster import Roster
+from hvdtrain.runtime.wording import ranks_in_words
+
+ADVICE = (
+    "If the work is only slow, raise HVDTRAIN_STALL_SECONDS (0 turns the check off), or pass work that is "
+    "the chief's alone to hvdtrain.on_chief.\n"
+)
+
+_ANSWER_SECONDS = 2.0
+_STACKS_SHOWN = 4
+
+
+class Whereabouts(NamedTuple):
+    counts: arrivals.Counts
+    waiting_at: str | None
+    stacks: str
+
+
+def whereabouts() -> Whereabouts:
+    wait = arrivals.current_wait()
+    return Whereabouts(arrivals.counts(), wait and wait.place, _stacks())
+
+
+def _stacks() -> str:
+    # Before Python 3.11.9, a collection inside `_current_frames` can deadlock.
+    collecting = gc.isenabled()
+    gc.disable()
+    frames = sys._current_frames()
+    if collecting:
+        gc.enable()
+    text = ""
+    for thread in threading.enumerate():
+        frame = frames.get(thread.ident or 0)
+        # An idle member of a thread pool stands in `_worker`.
+        if frame is None or frame.f_code.co_name == "_worker":
+            continue
+        if thread is threading.main_thread() or not thread.daemon:
+            text += f"Thread {thread.name} (most recent call last):\n" + "".join(traceback.format_stack(frame))
+    return text
+
+
+def report(mailbox: Mailbox, roster: Roster, wait: arrivals.Wait, seconds: float) -> str:
+    everyone = range(mailbox.size)
+    answers: dict[int, Whereabouts] = mailbox.ask(everyone, "whereabouts", seconds=_ANSWER_SECONDS)
+    waiting = {rank: answer for rank, answer in answers.items() if answer.waiting_at}
+    elsewhere = [rank for rank in everyone if rank not in waiting]
+
+    def is_awaited(rank: int) -> bool:
+        return rank not in answers or any(arrivals.is_behind(answers[rank].counts, w.counts) for w in waiting.values())
+
+    late = list(filter(is_awaited, elsewhere)) or elsewhere
+    if late:
+        cause = f"{ranks_in_words(late)} did not arrive at {wait.place}, where rank {mailbox.rank} waits"
+        shown: Sequence[int] = late
+    else:
+        places: dict[str | None, list[int]] = {}
+        for rank in everyone:
+            places.setdefault(waiting[rank].waiting_at, []).append(rank)
+        cause = "all ranks wait, " + " and ".join(f"{ranks_in_words(r)} at {place}" for place, r in places.items())
+        shown = [ranks[0] for ranks in places.values()] if len(places) > 1 else everyone
+    text = f"hvdtrain: error: the job has stalled for {seconds:g} s: {cause}\n"
+    for rank in shown[:_STACKS_SHOWN]:
+        if rank in answers:
+            text += f"\n{roster.name(rank)}:\n{answers[rank].stacks}"
+        else:
+            text += f"\n{roster.name(rank)} does not answer:\n{roster.inspect(rank)}"
+    return f"{text}\n{ADVICE}"

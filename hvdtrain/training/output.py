@@ -1,0 +1,30 @@
+"""Where a run writes, how often, and how much it prints."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.training.inputs import require_count
+
+KEPT_CHECKPOINTS = 3
+
+
+@dataclass(frozen=True)
+class Output:
+    """`verbose` is 0 for nothing, 1 or "auto" for progress, and 2 for records only."""
+
+    run_dir: str | os.PathLike[str] | None
+    checkpoint_every: int | None
+    keep_checkpoints: int
+    verbose: int | str
+    config: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_count("checkpoint_every", self.checkpoint_every)
+        if self.keep_checkpoints is None:
+            raise InputError("keep_checkpoints is None; give a whole number, 1 or more")
+        require_count("keep_checkpoints", self.keep_checkpoints)
+        if self.checkpoint_every is not None and self.run_dir is None:
+            raise InputError("checkpoint_every was given without a run_dir; name a folder for the checkpoints")

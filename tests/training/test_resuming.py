@@ -1,0 +1,157 @@
+"""A run that is continued ends as one that was never stopped."""
+
+import json
+import shutil
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras import callbacks
+
+import hvdtrain
+from tests.harness.models import assert_all_close, compiled, mlp, regression
+from tests.harness.ranks import on
+from tests.harness.runs import Crash, lines, network, train
+
+
+@on(3)
+@pytest.mark.parametrize("eager", [False, True], ids=["graph", "eager"])
+def test_run_continues_from_mid_epoch_on_another_number_of_ranks(ranks, one_rank, tmp_path, eager):
+    def more():
+        return [callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.8)]
+
+    def build():
+        return network(run_eagerly=eager)
+
+    expected = one_rank(train, tmp_path / "whole", build=build, more=more)
+    one_rank(train, tmp_path / "cut", crash_after=3, build=build, more=more)
+    ranks.run(train, tmp_path / "cut", crash_after=7, build=build, more=more)
+    assert_all_close(ranks.run(train, tmp_path / "cut", build=build, more=more), expected)
+    assert_all_close([lines(tmp_path / "cut")], lines(tmp_path / "whole"))
+
+
+@on(2)
+def test_stateful_callbacks_carry_on(ranks, tmp_path):
+    def run(world, folder, **options):
+        def more():
+            return [
+                callbacks.ReduceLROnPlateau(patience=2),
+                callbacks.EarlyStopping(patience=4, restore_best_weights=True),
+                callbacks.CSVLogger(folder / "log.csv"),
+            ]
+
+        return train(world, folder, more=more, epochs=30, validation_data=regression(9, seed=5), **options)
+
+    expected = ranks.run(run, tmp_path / "whole")[0]
+    epochs = len(expected[1]["loss"])
+    assert epochs < 30
+    ranks.run(run, tmp_path / "cut", crash_after=4 * (epochs - 1))
+    for _ in ("continued", "finished already"):
+        assert_all_close(ranks.run(run, tmp_path / "cut"), expected)
+        assert (tmp_path / "cut/log.csv").read_text() == (tmp_path / "whole/log.csv").read_text()
+
+
+@on(2)
+def test_each_of_two_calls_resumes_its_own_stage(ranks, tmp_path):
+    def both(world, folder, crash_after=-1):
+        model = mlp(1, keras.layers.Dropout(0.3))
+        for frozen, crash in ((True, -1), (False, crash_after)):
+            model.layers[1].trainable = not frozen
+            arguments = {"batch_size": 6, "verbose": 0, "run_dir": folder, "checkpoint_every": 1}
+            hvdtrain.fit(compiled(model), *regression(), callbacks=[Crash(crash)], **arguments)
+        return model.get_weights()
+
+    expected = ranks.run(both, tmp_path / "whole")[0]
+    assert ranks.error(both, tmp_path / "cut", crash_after=2).startswith("InterruptedError")
+    assert_all_close(ranks.run(both, tmp_path / "cut"), expected, tolerance=0)
+    assert [line["step"] for line in lines(tmp_path / "cut")] == list(range(1, 9))
+
+
+@on(1)
+def test_two_calls_of_one_epoch_are_one_call_of_two(ranks):
+    def run(world, calls):
+        model = compiled(mlp(1, keras.layers.Dropout(0.3)))
+        for _ in range(calls):
+            hvdtrain.fit(model, *regression(), batch_size=6, epochs=2 // calls, verbose=0)
+        return model.get_weights()
+
+    assert_all_close(ranks.run(run, 2), ranks.run(run, 1)[0], tolerance=0)
+
+
+def scaled_and_accumulated():
+    inner = keras.optimizers.AdamW(0.01, gradient_accumulation_steps=3)
+    return network(optimizer=keras.optimizers.LossScaleOptimizer(inner, dynamic_growth_steps=4))
+
+
+def batch_norm():
+    return compiled(mlp(1, keras.layers.BatchNormalization()))
+
+
+def wide():
+    """Its gradients fill several buckets, which Horovod would join as their timing has it."""
+    between = [keras.layers.Dense(1100, "tanh") for _ in range(4)]
+    return compiled(mlp(1, *between), keras.optimizers.SGD(1e-4, momentum=0.9))
+
+
+def averaged():
+    return network(optimizer=keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5))
+
+
+@on(3)
+@pytest.mark.parametrize("build", [scaled_and_accumulated, batch_norm, wide, averaged])
+def test_on_the_same_ranks_a_run_continues_bit_for_bit(ranks, tmp_path, build):
+    def more():
+        return [callbacks.SwapEMAWeights(swap_on_epoch=True)] if build is averaged else []
+
+    options = {"build": build, "more": more}
+    expected = ranks.run(train, tmp_path / "whole", checkpoint_every=100, **options)[0]
+    # At the very end of an epoch, and then in the middle of one.
+    for steps in (4, 3):
+        ranks.run(train, tmp_path / "cut", crash_after=steps, checkpoint_every=1, **options)
+    assert_all_close(ranks.run(train, tmp_path / "cut", **options), expected, tolerance=0)
+    assert lines(tmp_path / "cut") == lines(tmp_path / "whole")
+
+
+@on(2)
+def test_csv_log_and_best_model_survive_a_crash_long_after_a_checkpoint(ranks, tmp_path):
+    scores = [5, 4, 1, 2, 3, 2.5]
+
+    def run(world, folder, **options):
+        def more():
+            return [
+                callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(score=scores[epoch])),
+                callbacks.ModelCheckpoint(folder / "best.keras", "score", mode="min", save_best_only=True),
+                callbacks.CSVLogger(folder / "log.csv"),
+            ]
+
+        return train(world, folder, more=more, epochs=6, checkpoint_every=5, **options)
+
+    def best(folder):
+        return keras.saving.load_model(folder / "best.keras").get_weights()
+
+    ranks.run(run, tmp_path / "whole")
+    for steps in (13, 1, 4, -1):
+        ranks.run(run, tmp_path / "cut", crash_after=steps)
+        assert_all_close([best(tmp_path / "cut")], best(tmp_path / "whole"), tolerance=0)
+    assert (tmp_path / "cut/log.csv").read_text() == (tmp_path / "whole/log.csv").read_text()
+
+
+def stored_run(world, folder, **options):
+    """`tests/fixtures/run-format-1` is this on two ranks with `crash_after=7`. Neither may change."""
+
+    def more():
+        return [callbacks.EarlyStopping("loss", patience=5, restore_best_weights=True)]
+
+    return train(world, folder, more=more, keep_checkpoints=1, **options)
+
+
+@on(3)
+def test_run_folder_of_format_1_continues_as_it_did_when_it_was_stored(ranks, tmp_path):
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    folder = shutil.copytree(fixtures / "run-format-1", tmp_path / "run")
+    reply = ranks.observe(stored_run, folder, verbose=2)
+    expected = json.loads((fixtures / "run-format-1-result.json").read_text())
+    assert "after step 6" in reply.printed[0]
+    assert_all_close(reply.values, ([np.array(weight) for weight in expected["weights"]], expected["history"]))
+    assert [line["step"] for line in lines(folder)] == list(range(1, 13))
