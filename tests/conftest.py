@@ -20,6 +20,12 @@ def ranks(request):
 
 
 @pytest.fixture(scope="session")
+def job_of():
+    """The shared ranks of a given number, for a test that needs several numbers."""
+    return _ranks
+
+
+@pytest.fixture(scope="session")
 def mnist_folder():
     folder = processes.ROOT.parent / "shared" / "data" / "mnist"
     if not folder.is_dir():

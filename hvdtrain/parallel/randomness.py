@@ -13,7 +13,6 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend import BackendVariable
 from keras.src.backend.common import global_state
 from keras.src.backend.tensorflow import random as keras_random
 
@@ -181,7 +180,7 @@ _KEYED: dict[str, Callable[..., Any]] = {
     "truncated_normal": functools.partial(_normal, math.erfc(math.sqrt(2)) / 2),
 }
 _PLAIN = {name: getattr(keras_random, name) for name in _KEYED}
-_plain_initialize = BackendVariable._initialize_with_initializer
+_plain_initialize = keras.Variable._initialize_with_initializer
 
 
 @contextlib.contextmanager
@@ -190,7 +189,7 @@ def keyed() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, function in _KEYED.items():
             stack.enter_context(replaced(keras_random, name, functools.partial(function, _PLAIN[name])))
-        stack.enter_context(replaced(BackendVariable, "_initialize_with_initializer", _initialize))
+        stack.enter_context(replaced(keras.Variable, "_initialize_with_initializer", _initialize))
         yield
 
 

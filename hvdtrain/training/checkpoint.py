@@ -1,4 +1,4 @@
-"""The checkpoint file: a zip of `meta.json` and one `.npy` for each array. docs/run-folder.md has the format."""
+"""The checkpoint file: a zip of `meta.json` and one `.npy` for each array. See docs/checkpoint-format.md."""
 
 import io
 import json

@@ -128,8 +128,6 @@ class RunFolder:
             with atomic.replacing(self.path / f"{name}.keras") as partial:
                 model.save(partial)
         except (NotImplementedError, TypeError, ValueError):
-            notices.warn(
-                f"{name} cannot be saved whole by Keras, which needs a get_config for that; writing {name}.weights.h5 instead"
-            )
+            notices.warn(f"Keras needs a get_config to save {name} whole; writing {name}.weights.h5 instead")
             with atomic.replacing(self.path / f"{name}.weights.h5") as partial:
                 model.save_weights(partial)

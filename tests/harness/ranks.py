@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -56,8 +57,7 @@ class Ranks:
 
     def _start(self):
         self._number = 0
-        self._scratch = tempfile.TemporaryDirectory(prefix="hvdtrain-ranks-")
-        self._folder = Path(self._scratch.name)
+        self._folder = Path(tempfile.mkdtemp(prefix="hvdtrain-ranks-"))
         server = [sys.executable, "-m", "tests.harness.rank_server", str(self._folder), str(psutil.Process().pid)]
         with (self._folder / "log").open("w") as log:
             self._process = subprocess.Popen(
@@ -108,7 +108,7 @@ class Ranks:
             self._process.wait(patience)
         except subprocess.TimeoutExpired:
             processes.kill_tree(self._process)
-        self._scratch.cleanup()
+        shutil.rmtree(self._folder)
         self._process = None
 
 

@@ -92,6 +92,32 @@ def test_users_tf_function_draws_afresh_at_each_call_inside_and_outside_a_step(r
 
 
 @on(3)
+def test_each_step_on_one_batch_draws_afresh(ranks, one_rank):
+    def twice(world):
+        loop = hvdtrain.Loop(np.zeros(6), state={}, steps=1, verbose=0)
+        step = loop.step(lambda batch: {"drawn": keras.random.normal(_shape(batch))})
+        return [np.concatenate(world.comm.allgather(step(b)["drawn"].numpy())) for b in loop for _ in range(2)]
+
+    results = ranks.run(twice)
+    assert_all_close(results, one_rank(twice))
+    assert (results[0][0] != results[0][1]).mean() > 0.99
+
+
+@on(2)
+def test_layer_that_a_step_builds_may_draw_its_first_weights(ranks):
+    def train(world):
+        layer = layers.Dense(3, kernel_initializer=lambda shape, dtype: keras.random.normal(shape, dtype=dtype))
+        loop = hvdtrain.Loop(np.ones((4, 2)), state={"layer": layer}, steps=1, verbose=0)
+        step = loop.step(lambda batch: {"loss": batch.mean(layer(batch.data))})
+        return [float(step(batch)["loss"]) for batch in loop], layer.kernel.numpy()
+
+    results = ranks.run(train)
+    kernel = results[0][1]
+    assert len(np.unique(kernel)) == 6
+    assert_all_close(results, ([2 * kernel.mean()], kernel))
+
+
+@on(3)
 def test_outside_our_loop_ranks_with_one_seed_have_different_masks_but_equal_data(ranks):
     def observe(world):
         layer = layers.Dropout(0.5, seed=1)
@@ -107,7 +133,13 @@ def test_outside_our_loop_ranks_with_one_seed_have_different_masks_but_equal_dat
 
 @on(2)
 @pytest.mark.parametrize(
-    "draw", [lambda b: tf.random.normal(_shape(b)), lambda b: keras.random.gamma(_shape(b), 2.0)], ids=["tf", "gamma"]
+    "draw",
+    [
+        lambda b: tf.random.normal(_shape(b)),
+        lambda b: tf.cond(b.step > 0, lambda: tf.random.normal(_shape(b)), lambda: tf.zeros(_shape(b))),
+        lambda b: keras.random.gamma(_shape(b), 2.0),
+    ],
+    ids=["tf", "tf_in_a_branch", "gamma"],
 )
 def test_draws_that_cannot_be_keyed_warn_and_do_not_repeat(ranks, draw):
     reply = ranks.observe(draws, draw)

@@ -112,6 +112,12 @@ def loss_function_that_sums_by_itself():
 
 
 @recipe
+def loss_function_around_a_keras_sum():
+    total = losses.MeanSquaredError(reduction="sum")
+    return mlp(), {"loss": lambda y, p: 0.05 * total(y, p)}, _data(regression())
+
+
+@recipe
 def loss_function_that_selects_values():
     def loss(y, p):
         return tf.boolean_mask((y - p) ** 2, y > -0.5)

@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import callbacks
 
 import hvdtrain
@@ -92,6 +93,40 @@ def test_hooks_are_called_in_keras_order(ranks):
         return calls
 
     assert ranks.run(lambda world: order(hvdtrain.fit)) == [order(keras.Model.fit)] * 2
+
+
+class Growing(keras.utils.PyDataset):
+    """Its targets change with a callback's `level`, and with each of its own epochs."""
+
+    level = epochs = 0
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        x, y = regression(6, seed=index)
+        return x, y + 0.3 * self.level - 0.2 * self.epochs
+
+    def on_epoch_end(self):
+        self.epochs += 1
+
+
+@on(2)
+@pytest.mark.parametrize("kind", ["py_dataset", "dataset"])
+def test_callback_may_change_the_data_at_the_start_of_an_epoch(ranks, kind):
+    def run(fit):
+        level, batches, model = tf.Variable(0.0), Growing(), compiled(mlp())
+        dataset = tf.data.Dataset.from_tensor_slices(regression()).batch(6).map(lambda x, y: (x, y + 0.3 * level))
+
+        def begin(epoch, logs):
+            batches.level = epoch + 1
+            level.assign(epoch + 1)
+
+        chosen = [callbacks.LambdaCallback(on_epoch_begin=begin)]
+        fit(model, dataset if kind == "dataset" else batches, epochs=3, callbacks=chosen, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    assert_all_close(ranks.run(lambda world: run(hvdtrain.fit)), run(keras.Model.fit))
 
 
 @on(2)

@@ -56,6 +56,15 @@ def test_weights_loaded_on_the_chief_alone_are_used_everywhere(ranks):
 
 
 @on(2)
+def test_output_without_a_row_for_each_example_is_refused(ranks):
+    def run(world):
+        x = keras.Input((5,))
+        hvdtrain.predict(keras.Model(x, keras.ops.transpose(x)), regression()[0])
+
+    assert "give it one row for each, on axis 0" in ranks.error(run)
+
+
+@on(2)
 def test_only_the_chief_prints(ranks):
     def run(world):
         model = compiled(mlp())

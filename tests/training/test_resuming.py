@@ -12,22 +12,29 @@ from keras import callbacks
 import hvdtrain
 from tests.harness.models import assert_all_close, compiled, mlp, regression
 from tests.harness.ranks import on
-from tests.harness.runs import Crash, lines, network, train
+from tests.harness.runs import Crash, checkpoint_steps, lines, loop, network, train
 
 
-@on(3)
 @pytest.mark.parametrize("eager", [False, True], ids=["graph", "eager"])
-def test_run_continues_from_mid_epoch_on_another_number_of_ranks(ranks, one_rank, tmp_path, eager):
-    def more():
-        return [callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.8)]
+def test_fit_stopped_in_mid_epoch_on_2_ranks_continues_on_3_and_then_on_1(job_of, tmp_path, eager):
+    options = {
+        "build": lambda: network(run_eagerly=eager),
+        "more": lambda: [callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.8)],
+    }
+    expected = job_of(2).run(train, tmp_path / "whole", **options)[0]
+    for size, steps, newest in ((2, 3, 2), (3, 5, 6)):
+        assert job_of(size).run(train, tmp_path / "cut", crash_after=steps, **options) == [None] * size
+        assert checkpoint_steps(tmp_path / "cut")[-1] == newest
+    assert_all_close(job_of(1).run(train, tmp_path / "cut", **options), expected)
+    assert_all_close([lines(tmp_path / "cut")], lines(tmp_path / "whole"))
 
-    def build():
-        return network(run_eagerly=eager)
 
-    expected = one_rank(train, tmp_path / "whole", build=build, more=more)
-    one_rank(train, tmp_path / "cut", crash_after=3, build=build, more=more)
-    ranks.run(train, tmp_path / "cut", crash_after=7, build=build, more=more)
-    assert_all_close(ranks.run(train, tmp_path / "cut", build=build, more=more), expected)
+def test_loop_stopped_in_mid_epoch_on_2_ranks_continues_on_3_and_then_on_1(job_of, tmp_path):
+    expected = job_of(2).run(loop, tmp_path / "whole")[0]
+    for size, step in ((2, 3), (3, 9)):
+        job_of(size).run(loop, tmp_path / "cut", stop_at=step)
+        assert checkpoint_steps(tmp_path / "cut")[-1] == step
+    assert_all_close(job_of(1).run(loop, tmp_path / "cut"), expected)
     assert_all_close([lines(tmp_path / "cut")], lines(tmp_path / "whole"))
 
 
