@@ -9,7 +9,7 @@ _ranks = functools.cache(Ranks)
 
 
 def pytest_generate_tests(metafunc):
-    chosen = any(mark.args[0] == "ranks" for mark in metafunc.definition.iter_markers("parametrize"))
+    chosen = any("ranks" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "ranks" in metafunc.fixturenames and not chosen:
         metafunc.parametrize("ranks", [1, 2, 3], indirect=True, ids=lambda size: f"{size}ranks")
 
