@@ -1,18 +1,45 @@
-# hvdtrain for CPUs, with Horovod built:
+# hvdtrain with Horovod built. docs/containers.md has the flags for running it.
 #   docker build -t hvdtrain .
-#   docker run --shm-size 1g hvdtrain mnist -np 2
-FROM python:3.11-slim-bookworm
+#   docker build -t hvdtrain:cuda --target cuda .
+ARG BASE=debian:12.11-slim
+ARG TOOLKIT=nvidia/cuda:12.9.1-devel-ubuntu22.04
 
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends g++ make libopenmpi-dev openmpi-bin openssh-client \
-    && rm -rf /var/lib/apt/lists/*
+FROM ${BASE} AS system
+COPY scripts/system_packages.sh /usr/local/sbin/
+# Host keys made now would be the same in every container.
+RUN system_packages.sh python mpi ssh && rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_* \
+    && useradd --create-home --uid 1000 trainer
 
-COPY setup.cfg pyproject.toml README.md /src/
+FROM system AS compiler
+RUN system_packages.sh compiler mpi-headers
+COPY constraints.txt pyproject.toml README.md setup.cfg /src/
+COPY scripts /src/scripts
 COPY hvdtrain /src/hvdtrain
-RUN pip install --no-cache-dir /src && hvdtrain setup
+ENV PIP_CONSTRAINT=/src/constraints.txt PIP_NO_CACHE_DIR=1
 
-ENV TF_ENABLE_ONEDNN_OPTS=1 OMPI_MCA_mpi_yield_when_idle=1
-RUN useradd --create-home trainer
+FROM compiler AS built-for-cpu
+RUN /src/scripts/environment.sh /opt/hvdtrain --cpu
+
+FROM ${TOOLKIT} AS toolkit
+
+FROM compiler AS built-for-cuda
+# For nvcc alone. CUDA's libraries and NCCL come as wheels.
+COPY --from=toolkit /usr/local/cuda/ /usr/local/cuda/
+RUN /src/scripts/environment.sh /opt/hvdtrain --gpu
+
+FROM system AS user
+# A container may forbid one process to read another's memory, which Open MPI otherwise tries first.
+ENV PATH=/opt/hvdtrain/bin:$PATH \
+    TF_ENABLE_ONEDNN_OPTS=1 \
+    OMPI_MCA_mpi_yield_when_idle=1 \
+    OMPI_MCA_btl_vader_single_copy_mechanism=none
 USER trainer
 WORKDIR /home/trainer
 ENTRYPOINT ["hvdtrain"]
+
+FROM user AS cuda
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY --from=built-for-cuda /opt/hvdtrain /opt/hvdtrain
+
+FROM user AS cpu
+COPY --from=built-for-cpu /opt/hvdtrain /opt/hvdtrain

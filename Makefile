@@ -1,33 +1,41 @@
 PYTHON ?= python3
+# Options for `hvdtrain setup`, such as --gpu.
+SETUP ?=
 BIN := .venv/bin
-HOROVOD_RECIPE := hvdtrain/runtime/horovod_patches.py
+SHELL_SCRIPTS := .ci/run $(wildcard */*.sh */*.sbatch tests/*/*.sh)
 
-.PHONY: setup demo test faults lint bench
+.PHONY: setup demo test faults slurm installs lint bench
 
 setup: .venv/ready
 
-.venv/ready: setup.cfg $(HOROVOD_RECIPE)
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
-		{ echo "hvdtrain needs Python 3.11 or later; name one, as in: make PYTHON=python3.12" >&2; exit 1; }
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
-	$(BIN)/hvdtrain setup
+.venv/ready: setup.cfg hvdtrain/runtime/horovod_patches.py $(if $(SETUP),always)
+	PYTHON=$(PYTHON) scripts/environment.sh .venv --dev $(SETUP)
 	@touch $@
 
+always:
+
 demo: setup
-	$(BIN)/hvdtrain mnist -np 2 --batch-size 128 --epochs 50 --steps 1600 --run-dir runs/demo-$$(date +%Y%m%d-%H%M%S)
+	HVDTRAIN_SHARE_GPUS=1 $(BIN)/hvdtrain mnist -np 2 --batch-size 128 --epochs 50 --steps 1600 \
+		--run-dir runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: setup
 	$(BIN)/python -m pytest
 
 faults: setup
-	$(BIN)/python -m pytest -m long
+	$(BIN)/python -m pytest -m faults
+
+slurm: setup
+	tests/slurm/cluster.sh $(BIN)/python -m pytest -m slurm
+
+installs: setup
+	$(BIN)/python -m pytest -m installs
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/shellcheck $(SHELL_SCRIPTS)
 
 bench: setup
 	$(BIN)/python -m benchmarks.compare

@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from hvdtrain.training.fit import fit as fit
     from hvdtrain.training.loop import Loop as Loop
     from hvdtrain.training.predict import predict as predict
+    from hvdtrain.training.tfrecords import TFRecords as TFRecords
 
 _HOMES = {
     "Batch": "training.batch",
     "DistributedOptimizer": "parallel.optimizer",
     "InputError": "runtime.errors",
     "Loop": "training.loop",
+    "TFRecords": "training.tfrecords",
     "World": "runtime.world",
     "broadcast_variables": "parallel.broadcast",
     "evaluate": "training.evaluate",

@@ -5,12 +5,11 @@ import importlib
 import importlib.metadata
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import hvdtrain
 from hvdtrain.cli import flags
-from hvdtrain.runtime import environment, horovod_build, launch
+from hvdtrain.runtime import environment, horovod_build, hosts, launch, mpi_start
 from hvdtrain.runtime.errors import Explained, InputError, one_line
 from hvdtrain.runtime.watch import guard
 from hvdtrain.workloads.mnist.settings import MnistSettings
@@ -22,8 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments.handler(arguments)
     except (Explained, KeyboardInterrupt) as error:
-        if guard.ends_job_on_error():
-            # The other ranks must be ended too, which is the work of the exception hook.
+        if guard.ends_job_on_error() or (isinstance(error, Explained) and mpi_start.reports_errors()):
+            # The exception hook sees to it that one rank reports, and that all end.
             raise
         if isinstance(error, KeyboardInterrupt):
             return 130
@@ -52,9 +51,15 @@ def _parser() -> flags.Parser:
     mnist.flag("-np", "--num-gpus", dest="ranks", type=flags.rank_count, metavar="N", help="the number of ranks")
     flags.add_settings(mnist, MnistSettings)
 
-    run = command("run", "start a Python script on several ranks of this machine", handler=_run)
-    run.flag("-np", dest="ranks", type=flags.rank_count, required=True, metavar="N", help="the number of ranks")
+    run = command("run", "start a Python script, or a command, on several ranks", handler=_run)
+    run.flag("-np", dest="ranks", type=flags.rank_count, metavar="N", help="the number of ranks (default: all slots)")
+    run.flag("-H", "--hosts", metavar="LIST", help="hosts and their slots, as in node1:4,node2:4")
+    run.flag("--hostfile", type=flags.path, metavar="PATH", help="a file with a line such as `node1 slots=4` for each")
+    run.flag("--dry-run", action="store_true", help="print the mpirun command, and start nothing")
     run.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
+
+    doctor = command("doctor", "check this machine, or under a launcher the whole job", handler=_doctor)
+    doctor.flag("--json", action="store_true", help="print one JSON object, for scripts")
 
     plot = command("plot", "draw the loss and accuracy of runs", handler=_plot)
     plot.add_argument("runs", nargs="+", type=flags.path, metavar="RUN", help="a run folder or a .data file")
@@ -62,6 +67,10 @@ def _parser() -> flags.Parser:
 
     setup = command("setup", "build Horovod for the installed TensorFlow and MPI", handler=_setup)
     setup.flag("--force", action="store_true", help="build again, even if the build fits")
+    transport = setup.add_mutually_exclusive_group()
+    transport.add_argument("--gpu", action="store_const", const=True, help="build with NCCL, even with no GPU here")
+    transport.add_argument("--cpu", action="store_const", const=False, dest="gpu", help="build with MPI only")
+    setup.flag("--source", type=flags.path, metavar="PATH", help="Horovod's source package, in place of a download")
     return parser
 
 
@@ -79,17 +88,24 @@ def _train(arguments: argparse.Namespace) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    program = arguments.program[arguments.program[:1] == ["--"] :]
-    if not program:
-        raise InputError("no script was given; write `hvdtrain run -np N script.py`")
     if environment.launch() is not None:
         raise InputError("this process is already a rank of a job; start the script with python, not hvdtrain run")
-    if Path(program[0]).name.startswith("python") and not program[0].endswith(".py"):
-        # The form that mpirun and horovodrun take.
-        program = program[1:]
-    elif not Path(program[0]).is_file():
-        raise InputError(f"{program[0]} is not a file; give the path of a Python script")
-    launch.run(arguments.ranks, [sys.executable, *program])
+    if arguments.hosts is not None and arguments.hostfile:
+        raise InputError("both -H and --hostfile were given; choose one")
+    slots = hosts.from_file(arguments.hostfile) if arguments.hostfile else {}
+    slots = slots if arguments.hosts is None else hosts.from_list(arguments.hosts)
+    program = launch.program_of(arguments.program[arguments.program[:1] == ["--"] :])
+    ranks = hosts.rank_count(arguments.ranks, slots)
+    if not arguments.dry_run:
+        launch.run(ranks, program, slots)
+    print(launch.describe(ranks, program, slots))
+
+
+def _doctor(arguments: argparse.Namespace) -> None:
+    from hvdtrain.tools.doctor import visit
+
+    if not visit.run(as_json=arguments.json):
+        sys.exit(1)
 
 
 def _plot(arguments: argparse.Namespace) -> None:
@@ -100,4 +116,4 @@ def _plot(arguments: argparse.Namespace) -> None:
 
 
 def _setup(arguments: argparse.Namespace) -> None:
-    print(horovod_build.setup(force=arguments.force))
+    print(horovod_build.setup(force=arguments.force, gpu=arguments.gpu, source=arguments.source))

@@ -5,13 +5,14 @@ them up. Here a name depends only on an exchange's label and the position within
 label take turns through a variable, their ticket.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import tensorflow as tf
 from horovod.tensorflow import mpi_ops
 
-from hvdtrain.runtime import control, world
+from hvdtrain.runtime import control, devices, world
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.horovod_patches import NAME_END
 
@@ -91,7 +92,8 @@ class Exchange:
         sent = [tf.stop_gradient(tensor) for tensor in tensors]
         if self._alone:
             return sent
-        with tf.control_dependencies([] if self._turn is None else [self._turn]):
+        through_host = tf.device("/CPU:0") if devices.gpus_are_shared() else contextlib.nullcontext()
+        with through_host, tf.control_dependencies([] if self._turn is None else [self._turn]):
             results = operation(sent, name=f"{self._label}_{self._issued}{NAME_END}", ignore_name_scope=True)
         self._issued += 1
         if self._turn is not None:

@@ -49,18 +49,16 @@ def read() -> dict[str, Any]:
     return record if record.get("library_bytes") == _library_size(folder) else {}
 
 
-def write(mpi: str, *, installed_mpi_wheel: bool) -> None:
+def write(facts: dict[str, Any]) -> None:
     folder = package_folder()
     assert folder is not None
-    record = {
-        "format": _FORMAT,
-        "patches": horovod_patches.REVISION,
-        "tensorflow": tensorflow_version(),
-        "mpi": mpi,
-        "installed_mpi_wheel": installed_mpi_wheel,
-        "library_bytes": _library_size(folder),
-    }
+    record = {"format": _FORMAT, "patches": horovod_patches.REVISION, **facts, "library_bytes": _library_size(folder)}
     (folder / _NAME).write_text(json.dumps(record, indent=2) + "\n")
+
+
+def describe(record: dict[str, Any]) -> str:
+    transport = f"NCCL {record['nccl']} (CUDA {record['cuda']}) on GPUs" if record.get("nccl") else "MPI only"
+    return f"TensorFlow {record['tensorflow']} and {record['mpi']}, with gradients over {transport}"
 
 
 def mismatch(record: dict[str, Any], mpi: str) -> str | None:

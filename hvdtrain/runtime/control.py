@@ -20,8 +20,9 @@ from hvdtrain.runtime.watch import arrivals
 T = TypeVar("T")
 P = ParamSpec("P")
 
+# How much longer than a stall our own work on files may take.
+FILE_SECONDS = 600.0
 _BUSY_SECONDS = 0.005
-_FILE_SECONDS = 600.0
 
 _comm: Any = None
 _chief_is_alone = False
@@ -33,6 +34,12 @@ def connect(comm: Any) -> None:
     global _comm
     # Unlike the plain methods, pkl5 carries objects over 2 GB, and arrays without a copy.
     _comm = pkl5.Intracomm(comm.Dup())
+
+
+def has_company() -> bool:
+    """Whether other ranks are running the same code."""
+    place = world.existing()
+    return place is not None and place.size > 1 and not _chief_is_alone
 
 
 def require_all_ranks(action: str) -> None:
@@ -63,11 +70,11 @@ def meeting(topic: str, grace: float = 0.0) -> Iterator[None]:
         yield
 
 
-def collect(topic: str, value: T) -> list[T]:
+def collect(topic: str, value: T, grace: float = 0.0) -> list[T]:
     """The `value` of every rank, in rank order. Every rank must call."""
     if world.current().size == 1:
         return [value]
-    with meeting(topic):
+    with meeting(topic, grace):
         return list(_comm.allgather(value))
 
 
@@ -99,7 +106,7 @@ def on_chief(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> 
 
 def with_files(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """`on_chief` for our own reading and writing, where a file system that hangs must not hang the job."""
-    return _alone("the chief's work on the run folder", _FILE_SECONDS, lambda: function(*args, **kwargs))
+    return _alone("the chief's work on the run folder", FILE_SECONDS, lambda: function(*args, **kwargs))
 
 
 def _alone(topic: str, grace: float, function: Callable[[], T]) -> T:

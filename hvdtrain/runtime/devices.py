@@ -3,31 +3,53 @@
 import contextlib
 import os
 import re
+import socket
 from pathlib import Path
 from typing import Any
 
 import psutil
 import tensorflow as tf
 
-from hvdtrain.runtime import control, environment, placement, world
-from hvdtrain.runtime.errors import SetupError
+from hvdtrain.runtime import control, cores, environment, gpu_driver, placement, world
+from hvdtrain.runtime.errors import Problem, SetupError
+from hvdtrain.runtime.placement import Placement
+
+_gpus_are_shared = False
 
 
-def claim(node: Any) -> str:
-    """Take this rank's devices, and return the name of the one it computes on.
+def claim(everyone: Any, node: Any) -> tuple[str, list[Problem]]:
+    """Take this rank's devices. Returns the name of the one it computes on, and what slows any rank of the job.
 
-    Every rank of the communicator `node`, which spans one machine, must call.
+    Every rank of `everyone` must call. `node` spans those on this machine.
     """
-    gpus = tf.config.get_visible_devices("GPU")
-    seats = node.allgather(placement.Seat(placement.allowed_cores(), len(gpus), placement.cpu_quota()))
-    share = placement.place(node.Get_rank(), seats)
+    global _gpus_are_shared
+    gpus, uuids, host = tf.config.get_visible_devices("GPU"), gpu_driver.visible(), socket.gethostname()
+    present = tf.config.list_physical_devices("GPU")
+    names = gpu_driver.names(len(present), uuids)
+    seats = node.allgather(cores.seat(tuple(names[present.index(gpu)] for gpu in gpus)))
+    share, launch = placement.place(node.Get_rank(), seats), environment.launch()
+    slow = [
+        launch and placement.confinement(seats, host, launch.launcher),
+        placement.unused_gpus(len(uuids), host) if uuids and not present else None,
+    ]
+    crowded, has_gpu, slow_anywhere = zip(
+        *everyone.allgather((placement.crowding(seats, host), bool(gpus), slow)), strict=True
+    )
+    for refused in filter(None, [placement.mixture(has_gpu), *(() if environment.may_share_gpus() else crowded)]):
+        raise SetupError(str(refused))
+    _gpus_are_shared = any(crowded)
     tf.config.set_soft_device_placement(True)
     if len(seats) > 1 or share.threads < len(share.cores):
         _take_cores(share)
-    if share.gpu is None:
-        return "/CPU:0"
-    _take_gpu(gpus[share.gpu], alone=len(gpus) == 1)
-    return "/GPU:0"
+    if share.gpu is not None:
+        _take_gpu(gpus[share.gpu], alone=len(gpus) == 1)
+    firsts = (next(filter(None, kind), None) for kind in zip(*slow_anywhere, strict=True))
+    return "/CPU:0" if share.gpu is None else "/GPU:0", list(filter(None, firsts))
+
+
+def gpus_are_shared() -> bool:
+    """Whether any two ranks of the job have the same GPU, which NCCL refuses."""
+    return _gpus_are_shared
 
 
 def round_alike() -> bool:
@@ -51,7 +73,7 @@ def _take_gpu(gpu: Any, *, alone: bool) -> None:
             ) from None
 
 
-def _take_cores(share: placement.Placement) -> None:
+def _take_cores(share: Placement) -> None:
     threading = tf.config.threading
     chosen = threading.get_intra_op_parallelism_threads() or environment.sets_threads("INTRA")
     if chosen:
@@ -61,7 +83,6 @@ def _take_cores(share: placement.Placement) -> None:
         threading.set_intra_op_parallelism_threads(share.threads)
         if not (threading.get_inter_op_parallelism_threads() or environment.sets_threads("INTER")):
             threading.set_inter_op_parallelism_threads(share.threads)
-    if hasattr(os, "sched_setaffinity"):
-        for thread in psutil.Process().threads():
-            with contextlib.suppress(OSError):
-                os.sched_setaffinity(thread.id, share.cores)
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(thread.id, share.cores)

@@ -27,6 +27,11 @@ _DEFAULTS = {
     "HOROVOD_STALL_CHECK_DISABLE": "1",
 }
 
+# What describes one machine or one login, and what a launcher sets or passes on by itself.
+_NOT_FORWARDED = re.compile(
+    r"_|HOME|HOST|HOSTNAME|DISPLAY|(OLD)?PWD|SHLVL|TMPDIR|XDG_RUNTIME_DIR|(SSH|DBUS|SLURM|PBS|OMPI|PMIX?|PRTE)_.*"
+)
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -53,6 +58,34 @@ def launch(variables: Mapping[str, str] = os.environ) -> Launch | None:
                 return None
             return Launch(launcher, int(variables.get(rank, 0)), count)
     return None
+
+
+def can_reach_peers(variables: Mapping[str, str] = os.environ) -> bool:
+    """Whether the launcher gave MPI a way to find the other ranks."""
+    return any(name in variables for name in ("PMIX_RANK", "PMI_RANK", "PMI_FD"))
+
+
+def in_allocation() -> bool:
+    """Whether `mpirun` will take its hosts from a scheduler."""
+    return any(name in os.environ for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"))
+
+
+def allocated_cpus(variables: Mapping[str, str] = os.environ) -> int:
+    """The fewest CPUs that Slurm gave the job on any node, from a list such as `72(x2),36`; 0 if not known."""
+    counts = re.sub(r"\(x\d+\)", "", variables.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    return min(map(int, re.findall(r"\d+", counts)), default=0)
+
+
+def listed_gpus(variables: Mapping[str, str] = os.environ) -> list[str]:
+    return [entry for entry in map(str.strip, variables.get("CUDA_VISIBLE_DEVICES", "").split(",")) if entry]
+
+
+def may_share_gpus() -> bool:
+    return os.environ.get("HVDTRAIN_SHARE_GPUS", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def named_folder(name: str) -> Path | None:
+    return Path(os.environ[name]).expanduser() if os.environ.get(name) else None
 
 
 def missing_defaults(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
@@ -91,6 +124,11 @@ def stall_seconds(variables: Mapping[str, str] = os.environ) -> float:
     return seconds
 
 
+def limit_stalls(seconds: float) -> None:
+    """Unless the user has chosen a limit."""
+    os.environ.setdefault(_STALL, str(seconds))
+
+
 def wants_startup_log() -> bool:
     """Whether the user asked TensorFlow for its informational messages."""
     return os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0"
@@ -121,12 +159,22 @@ def for_ranks() -> dict[str, str]:
 
 def forwarded_names() -> list[str]:
     """The variables that ranks on other hosts need as well."""
-    return sorted(name for name in (*_DEFAULTS, _STALL) if name in for_ranks())
+    names = {name for name in for_ranks() if name.isidentifier() and not _NOT_FORWARDED.fullmatch(name)}
+    if in_allocation() or not all(entry.isdecimal() for entry in listed_gpus()):
+        # A scheduler's choice, or a UUID, holds for this host alone.
+        names.discard("CUDA_VISIBLE_DEVICES")
+    return sorted(names)
+
+
+def without_launcher() -> dict[str, str]:
+    """The environment for a child of a rank that must not take itself for that rank."""
+    marks = re.compile(r"OMPI_COMM_WORLD_.*|SLURM_STEP_NUM_TASKS|PMIX?_.*")
+    return {name: value for name, value in for_ranks().items() if not marks.fullmatch(name)}
 
 
 def for_build(first_on_path: list[Path], jobs: int) -> dict[str, str]:
     """The environment in which Horovod is compiled: for TensorFlow and MPI, and nothing else."""
-    inherited = {k: v for k, v in os.environ.items() if not re.match(r"MAKEFLAGS|MFLAGS|MAKELEVEL", k)}
+    inherited = {k: v for k, v in os.environ.items() if not re.match(r"MAKEFLAGS|MFLAGS|MAKELEVEL|HOROVOD_GPU", k)}
     return {
         **inherited,
         **missing_defaults(),

@@ -59,7 +59,7 @@ _COUNTER = 'extern "C" std::atomic<int64_t> horovod_tensors_{};\n'
 _COUNTERS = "#include <atomic>\n" + _COUNTER.format("started") + _COUNTER.format("finished")
 _SAME_TYPE = "response.tensor_type() == new_response.tensor_type() &&\n            tensor_size + new_tensor_size"
 
-PATCHES = (
+PATCHES: tuple[Patch, ...] = (
     *TO_BUILD,
     # Otherwise TensorFlow may fold, merge or prune a collective on one rank, and the others wait for ever.
     *(
@@ -106,8 +106,26 @@ PATCHES = (
 )
 
 
-def apply(source: Path) -> None:
-    for patch in PATCHES:
+FOR_NCCL = (
+    # TensorFlow has moved the header of its streams, and dropped the function that unwrapped them.
+    Patch(
+        "horovod/tensorflow/mpi_ops.cc",
+        '#include "tensorflow/compiler/xla/stream_executor/stream.h"',
+        '#include "xla/stream_executor/stream.h"\n'
+        "static GpuStreamHandle CudaStreamOf(stream_executor::Stream* stream) {\n"
+        "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n"
+        "}",
+    ),
+    Patch("horovod/tensorflow/mpi_ops.cc", "stream_executor::gpu::AsGpuStreamValue(", "CudaStreamOf(", places=12),
+    # CUDA 13's headers need C++17.
+    Patch("horovod/common/ops/cuda/CMakeLists.txt", "set(CMAKE_CUDA_STANDARD 11)", "set(CMAKE_CUDA_STANDARD 17)"),
+    # NVIDIA's wheel has the library under its versioned name only.
+    Patch("cmake/Modules/FindNCCL.cmake", 'set(NCCL_LIBNAME "nccl")', 'set(NCCL_LIBNAME "libnccl.so.2")'),
+)
+
+
+def apply(source: Path, patches: tuple[Patch, ...]) -> None:
+    for patch in patches:
         path = source / patch.file
         text = path.read_text()
         if text.count(patch.old) != patch.places:

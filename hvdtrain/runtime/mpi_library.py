@@ -19,12 +19,6 @@ class Toolchain:
     compiler: Path
     launcher: Path
 
-    def banner(self) -> str:
-        result = subprocess.run(
-            [self.launcher, "--version"], capture_output=True, text=True, env=environment.for_ranks()
-        )
-        return result.stdout + result.stderr
-
 
 def _toolchain_in(folder: Path) -> Toolchain | None:
     compiler = shutil.which("mpicxx", path=folder)
@@ -61,6 +55,18 @@ def launcher() -> Path:
     raise SetupError("no mpirun was found; load your site's MPI module, or run `hvdtrain setup` to get one")
 
 
+def require_match(program: Path, loaded: str | None) -> None:
+    """Raise unless the launcher `program` belongs to the MPI release that mpi4py loads."""
+    result = subprocess.run([program, "--version"], capture_output=True, text=True, env=environment.for_ranks())
+    own = release(result.stdout + result.stderr)
+    # The launchers of MPICH's relatives do not name the library that they belong to.
+    if loaded is None or (loaded != own and "Open MPI" in f"{loaded} {own}"):
+        raise SetupError(
+            f"{program} is {own}, but mpi4py loads {loaded or 'no MPI'}; "
+            "put that MPI's library folder first on LD_LIBRARY_PATH"
+        )
+
+
 def load() -> Any:
     """Import `mpi4py.MPI` without starting MPI."""
     import mpi4py
@@ -85,6 +91,21 @@ def release(banner: str) -> str:
     vendor = next((name for name, pattern in names.items() if re.search(pattern, banner)), "MPI")
     number = re.search(r"\d+\.\d+", banner)
     return f"{vendor} {number.group() if number else 'of unknown version'}"
+
+
+def loaded_files() -> list[str]:
+    """The MPI libraries in this process."""
+    paths = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    return sorted(path for path in paths if re.search(r"/libmpi(ch)?(-\w+)?\.so[\d.]*$", path))
+
+
+def require_one(mpi4pys: list[str]) -> None:
+    """Call with what `loaded_files` gave before Horovod was imported."""
+    if others := [path for path in loaded_files() if path not in mpi4pys]:
+        raise SetupError(
+            f"Horovod uses {others[0]} and mpi4py uses {', '.join(mpi4pys)}, so they would see different worlds; "
+            "load one MPI only, and run `hvdtrain setup --force`"
+        )
 
 
 def loaded_release() -> str:

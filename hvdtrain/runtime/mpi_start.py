@@ -4,11 +4,14 @@ import atexit
 import ctypes
 import os
 import socket
+import sys
 import threading
+import time
+from types import TracebackType
 from typing import Any
 
 from hvdtrain.runtime import environment, mpi_library
-from hvdtrain.runtime.errors import SetupError
+from hvdtrain.runtime.errors import Explained, SetupError, one_line
 
 _TURN_SECONDS = 4.0
 
@@ -20,6 +23,12 @@ def start(seconds: float) -> Any:
     if mpi.Is_initialized():
         return mpi
     launch, started = environment.launch(), threading.Event()
+    if launch and launch.launcher == "srun" and not environment.can_reach_peers():
+        # Depending on its release, MPI would abort, or make each task the chief of a world of its own.
+        raise SetupError(
+            f"srun started {launch.size} tasks without PMIx, so they cannot find each other; add --mpi=pmix to srun "
+            "(`srun --mpi=list` has your site's name for it)"
+        )
 
     def give_up(rank: int) -> None:
         # The ranks cannot yet agree on who reports, so they take turns.
@@ -40,6 +49,32 @@ def start(seconds: float) -> Any:
     for comm in (mpi.COMM_WORLD, mpi.COMM_SELF):
         comm.Set_errhandler(mpi.ERRORS_RETURN)
     return mpi
+
+
+def report_errors() -> None:
+    """Under a launcher, see to it that a fault of the set-up is one line, not a traceback from every rank."""
+    if environment.launch() and sys.excepthook is sys.__excepthook__:
+        sys.excepthook = _report
+
+
+def reports_errors() -> bool:
+    return sys.excepthook is _report
+
+
+def _report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    launch = environment.launch()
+    if not launch or not isinstance(error, Explained):
+        sys.__excepthook__(kind, error, trace)
+    elif await_turn_to_report():
+        print(f"{one_line(error)} (rank {launch.rank} on {socket.gethostname()})", file=sys.stderr)
+
+
+def await_turn_to_report() -> bool:
+    """For ranks that cannot agree on who reports. When the first has done so and exits, the launcher ends the rest."""
+    rank = launch.rank if (launch := environment.launch()) else 0
+    time.sleep(_TURN_SECONDS * min(rank, 2))
+    # Without PMIx, all tasks fail alike.
+    return rank == 0 or environment.can_reach_peers()
 
 
 def require_sound(mpi: Any) -> None:

@@ -6,7 +6,17 @@ import secrets
 import sys
 from typing import Any
 
-from hvdtrain.runtime import control, environment, horovod_build, mpi_start, notices, startup_noise, world
+from hvdtrain.runtime import (
+    build_record,
+    control,
+    environment,
+    horovod_build,
+    mpi_library,
+    mpi_start,
+    notices,
+    startup_noise,
+    world,
+)
 from hvdtrain.runtime.errors import InputError, SetupError
 from hvdtrain.runtime.watch import arrivals, guard, user_comm
 from hvdtrain.runtime.world import World
@@ -32,6 +42,7 @@ def start(seed: int | None, *, alone: bool = False) -> World:
         # A worker that a rank has spawned is importing the script. It must not join the job in the rank's name.
         return World(launch.rank, launch.size or 1, 0, 1, "/CPU:0", seed or 0, comm=None)
     too_late = "tensorflow" in sys.modules and "TF_ENABLE_ONEDNN_OPTS" in environment.missing_defaults()
+    mpi_start.report_errors()
     stall_seconds = environment.stall_seconds()
     grace = max(0.0, _START_UP_SECONDS - stall_seconds)
     environment.apply_defaults()
@@ -41,18 +52,19 @@ def start(seed: int | None, *, alone: bool = False) -> World:
     node = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED, key=mpi.COMM_WORLD.Get_rank())
     everyone = mpi.COMM_SELF if alone else mpi.COMM_WORLD
     control.connect(everyone)
-    watch = guard.start(everyone, stall_seconds)
+    watch, mpi_files = guard.start(everyone, stall_seconds), mpi_library.loaded_files()
     with startup_noise.filtered(speak=everyone.Get_rank() == 0):
         import horovod.tensorflow as hvd
         import keras
 
         from hvdtrain.runtime import devices
 
+    mpi_library.require_one(mpi_files)
     if keras.backend.backend() != "tensorflow":
         raise SetupError(f"Keras runs on {keras.backend.backend()}; set KERAS_BACKEND=tensorflow")
     with control.meeting("the end of init", grace):
         with startup_noise.filtered(speak=everyone.Get_rank() == 0):
-            device = devices.claim(node)
+            device, slowing = devices.claim(mpi.COMM_WORLD, node)
         if alone:
             node = everyone
         else:
@@ -69,6 +81,8 @@ def start(seed: int | None, *, alone: bool = False) -> World:
     )
     world.establish(place, seed_was_drawn=seed is None)
     keras.utils.set_random_seed(place.seed)
+    for problem in slowing:
+        notices.warn(str(problem))
     _warn_of_lost_speed(place, hvd, onednn_too_late=too_late)
     return place
 
@@ -78,8 +92,8 @@ def _start_horovod(hvd: Any, everyone: Any) -> None:
     arrivals.follow_tensors(hvd.mpi_ops._basics.MPI_LIB_CTYPES)
     if hvd.size() != everyone.Get_size():
         raise SetupError(
-            f"Horovod sees {hvd.size()} ranks and mpi4py {everyone.Get_size()}, so they use different "
-            "MPI libraries; run `hvdtrain setup --force`"
+            f"Horovod, built for {build_record.read()['mpi']}, sees {hvd.size()} ranks, and mpi4py with "
+            f"{mpi_library.loaded_release()} sees {everyone.Get_size()}; run `hvdtrain setup --force`"
         )
 
 
@@ -103,4 +117,4 @@ def _warn_of_lost_speed(place: World, hvd: Any, *, onednn_too_late: bool) -> Non
             "start the script with `hvdtrain run`, or set TF_ENABLE_ONEDNN_OPTS=1"
         )
     if place.device != "/CPU:0" and place.size > 1 and not hvd.nccl_built():
-        notices.warn("Horovod was built without NCCL, so gradients travel through host memory and MPI")
+        notices.warn("Horovod lacks NCCL, so gradients travel through host memory; run `hvdtrain setup --gpu`")

@@ -38,7 +38,10 @@ def run(command: Sequence[str], variables: dict[str, str]) -> int:
     def pass_on(number: int, _: FrameType | None) -> None:
         received.append(number)
         if number in STOP_SIGNALS:
-            for pid in _ranks_of(launcher.pid) or [launcher.pid]:
+            if not (ranks := _ranks_of(launcher.pid)):
+                # They are on other hosts, and this is a signal that the launcher passes on.
+                received.append(number := signal.SIGUSR1)
+            for pid in ranks or [launcher.pid]:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, number)
         elif at_terminal:

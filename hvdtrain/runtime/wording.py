@@ -4,11 +4,16 @@ import itertools
 from collections.abc import Iterable
 
 
+def spans(numbers: Iterable[int]) -> list[str]:
+    """Such as `["0", "2", "5-63"]`."""
+    parts = []
+    for _, pairs in itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
+        run = [str(number) for _, number in pairs]
+        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
+    return parts
+
+
 def ranks_in_words(ranks: Iterable[int]) -> str:
     """Such as `rank 3`, or `ranks 0, 2, 5-63`."""
-    ordered = sorted(ranks)
-    parts = []
-    for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
-        run = [str(rank) for _, rank in pairs]
-        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(parts)}"
+    ranks = list(ranks)
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(spans(ranks))}"

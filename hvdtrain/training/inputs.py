@@ -17,7 +17,9 @@ from hvdtrain.training import sources
 from hvdtrain.training.batch_streams import BatchStream
 from hvdtrain.training.feed import Feed
 from hvdtrain.training.indexed_feed import IndexedFeed, Sampler
+from hvdtrain.training.record_source import RecordSource
 from hvdtrain.training.streamed_feed import GlobalBatchFeed, ShardFeed
+from hvdtrain.training.tfrecords import TFRecords
 
 _KERAS_BATCH_SIZE = 32
 
@@ -78,6 +80,8 @@ class Reading:
 
     def feed(self, x: Any, part: Callable[[int], range] | None = None) -> Feed:
         """The feed of `x`, or of the `part` of its indices. Every rank must call."""
+        if isinstance(x, TFRecords):
+            return self._indexed(RecordSource(x, training=self.training), part or range)
         if _is_arrays(x) or _is_source(x):
             return self._indexed(sources.Arrays(x) if _is_arrays(x) else sources.Examples(x), part or range)
         if part or self.sampler:

@@ -1,0 +1,49 @@
+"""What can be checked only across the ranks of a job. Every rank must call."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hvdtrain.runtime import cores, environment, gpu_driver, placement
+from hvdtrain.runtime.errors import Problem
+from hvdtrain.runtime.wording import ranks_in_words
+from hvdtrain.tools.doctor.machine import Machine
+
+
+@dataclass(frozen=True)
+class Rank:
+    """What `init` would give a rank. `device` is `CPU`, or the name of a GPU."""
+
+    rank: int
+    device: str
+    cpus: list[int]
+    threads: int
+    machine: Machine
+
+
+def survey(mpi: Any, machine: Machine) -> tuple[list[Rank], list[Problem], bool]:
+    """All ranks, this one's problems, and whether the job can start."""
+    everyone, launch = mpi.COMM_WORLD, environment.launch()
+    assert launch is not None
+    node = everyone.Split_type(mpi.COMM_TYPE_SHARED, key=everyone.Get_rank())
+    seat = cores.seat(gpu_driver.names(machine.usable_gpus, machine.gpus))
+    seats = node.allgather(seat)
+    share = placement.place(node.Get_rank(), seats)
+    device = "CPU" if share.gpu is None else seat.gpus[share.gpu]
+    ranks = everyone.allgather(Rank(everyone.Get_rank(), device, sorted(share.cores), share.threads, machine))
+    problems = [*_differences([rank.machine for rank in ranks])]
+    if all(rank.machine.loads for rank in ranks):
+        crowded = None if environment.may_share_gpus() else placement.crowding(seats, machine.host)
+        problems += filter(None, [crowded, placement.mixture([rank.device != "CPU" for rank in ranks])])
+    can_start = all(everyone.allgather(machine.loads and not problems))
+    return ranks, [*problems, *filter(None, [placement.confinement(seats, machine.host, launch.launcher)])], can_start
+
+
+def _differences(machines: Sequence[Machine]) -> Iterator[Problem]:
+    for name in machines[0].versions:
+        holders: dict[str | None, list[int]] = {}
+        for rank, machine in enumerate(machines):
+            holders.setdefault(machine.versions.get(name), []).append(rank)
+        if len(holders) > 1:
+            found = " and ".join(f"{version or 'absent'} on {ranks_in_words(r)}" for version, r in holders.items())
+            yield Problem(f"{name} is {found}", "use one environment or image on every host")

@@ -1,0 +1,94 @@
+"""What can be checked on one machine, without a job."""
+
+import contextlib
+import importlib.metadata
+import platform
+import shutil
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from packaging.requirements import Requirement
+
+from hvdtrain.runtime import build_record, cores, environment, gpu_driver, mpi_library, placement
+from hvdtrain.runtime.errors import Explained, Problem
+from hvdtrain.tools.doctor import probe
+
+_PACKAGES = ("hvdtrain", "tensorflow", "keras", "horovod", "mpi4py", "numpy")
+_LEAST_SHARED_MEMORY = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A version is None for what is absent. `loads` says whether MPI, TensorFlow, Keras and Horovod all do."""
+
+    host: str
+    versions: dict[str, str | None]
+    transport: str | None
+    mpi_files: list[str]
+    gpus: list[str]
+    usable_gpus: int
+    cores: int
+    shared_memory_bytes: int
+    loads: bool
+
+
+def examine() -> tuple[Machine, list[Problem]]:
+    facts, failures = probe.run()
+    record = build_record.read()
+    versions = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
+    machine = Machine(
+        host=socket.gethostname(),
+        versions=versions | {"mpi": facts.get("mpi"), "nccl": record.get("nccl")},
+        transport=("NCCL" if record.get("nccl") else "MPI") if record else None,
+        mpi_files=facts.get("mpi_files", []),
+        gpus=gpu_driver.visible(),
+        usable_gpus=facts.get("tensorflow_gpus", 0),
+        cores=cores.usable_count(),
+        shared_memory_bytes=_shared_memory(),
+        loads=not failures,
+    )
+    return machine, [*failures, *_unsupported(machine), *_settings(machine), *_hardware(machine)]
+
+
+def _version(name: str) -> str | None:
+    with contextlib.suppress(Explained, importlib.metadata.PackageNotFoundError):
+        return build_record.tensorflow_version() if name == "tensorflow" else importlib.metadata.version(name)
+    return None
+
+
+def _shared_memory() -> int:
+    with contextlib.suppress(OSError):
+        return shutil.disk_usage("/dev/shm").total
+    return 0
+
+
+def _unsupported(machine: Machine) -> Iterator[Problem]:
+    for wanted in map(Requirement, importlib.metadata.requires("hvdtrain") or ()):
+        version = machine.versions.get(wanted.name)
+        if version and not wanted.marker and not wanted.specifier.contains(version, prereleases=True):
+            yield Problem(f"{wanted.name} {version} is not supported", f"run `pip install '{wanted}'`")
+
+
+def _settings(machine: Machine) -> Iterator[Problem]:
+    try:
+        environment.stall_seconds()
+    except Explained as error:
+        yield Problem.of(error)
+    if environment.launch() is None and (loaded := machine.versions["mpi"]):
+        try:
+            mpi_library.require_match(mpi_library.launcher(), loaded)
+        except Explained as error:
+            yield Problem.of(error)
+
+
+def _hardware(machine: Machine) -> Iterator[Problem]:
+    if machine.loads and machine.gpus and not machine.usable_gpus:
+        yield placement.unused_gpus(len(machine.gpus), machine.host)
+    if machine.transport == "MPI" and machine.usable_gpus > (environment.launch() is None):
+        yield Problem("Horovod lacks NCCL, so gradients travel through host memory", "run `hvdtrain setup --gpu`")
+    if machine.shared_memory_bytes < _LEAST_SHARED_MEMORY:
+        yield Problem(
+            f"/dev/shm is {machine.shared_memory_bytes // 2**20} MB, too small for MPI and NCCL between ranks",
+            "give it 1 GB or more, as with `docker run --shm-size 1g`",
+        )

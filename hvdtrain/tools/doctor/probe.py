@@ -1,0 +1,92 @@
+"""Loading MPI, TensorFlow, Keras and Horovod in a child process, which may crash or hang without harm."""
+
+import json
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from hvdtrain.runtime import build_record, environment, mpi_library
+from hvdtrain.runtime.errors import Explained, Problem, SetupError
+
+Facts = dict[str, Any]
+
+_MARK = "hvdtrain-probe "
+_SECONDS = 300
+
+
+def _mpi(_: Facts) -> Facts:
+    return {"mpi": mpi_library.loaded_release(), "mpi_files": mpi_library.loaded_files()}
+
+
+def _tensorflow(_: Facts) -> Facts:
+    import tensorflow as tf
+
+    assert int(tf.add(1, 1)) == 2
+    return {"tensorflow_gpus": len(tf.config.list_physical_devices("GPU"))}
+
+
+def _keras(_: Facts) -> Facts:
+    import keras
+
+    if keras.backend.backend() != "tensorflow":
+        raise SetupError(f"Keras runs on {keras.backend.backend()}; set KERAS_BACKEND=tensorflow")
+    return {}
+
+
+def _horovod(facts: Facts) -> Facts:
+    build_record.check()
+    import horovod.tensorflow  # noqa: F401
+
+    mpi_library.require_one(facts["mpi_files"])
+    return {}
+
+
+# With the parts that each needs, and the fix for a failure that does not name its own.
+_PARTS: dict[str, tuple[Callable[[Facts], Facts], set[str], str]] = {
+    "MPI": (_mpi, set(), "load your site's MPI module, or run `hvdtrain setup`"),
+    "TensorFlow": (_tensorflow, set(), "install tensorflow again with `pip install --force-reinstall`"),
+    "Keras": (_keras, {"TensorFlow"}, "unset KERAS_BACKEND, or install keras again"),
+    "Horovod": (_horovod, {"MPI", "TensorFlow"}, "run `hvdtrain setup --force`"),
+}
+
+
+def run() -> tuple[Facts, list[Problem]]:
+    """What was found, and why any part did not load."""
+    command = [sys.executable, "-m", __name__]
+    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "capture_output": True}
+    try:
+        child = subprocess.run(command, env=environment.without_launcher(), timeout=_SECONDS, **pipes)
+        output, status = child.stdout, child.returncode
+        ending = f"crashed ({signal.strsignal(-status) if status < 0 else f'status {status}'})"
+    except subprocess.TimeoutExpired as timeout:
+        output, ending = timeout.stdout or b"", f"did not end in {_SECONDS} s"
+    lines = output.decode(errors="replace").splitlines()
+    replies = [json.loads(line.partition(_MARK)[2]) for line in lines if _MARK in line]
+    problems = [Problem(*reply["problem"]) for reply in replies if "problem" in reply]
+    if unanswered := list(_PARTS)[len(replies) :]:
+        problems.append(Problem(f"loading {unanswered[0]} {ending}", _PARTS[unanswered[0]][2]))
+    return {key: value for reply in replies for key, value in reply.get("facts", {}).items()}, problems
+
+
+def _load_each() -> None:
+    facts: Facts = {}
+    loaded: set[str] = set()
+    for part, (load, needs, fix) in _PARTS.items():
+        reply: dict[str, Any] = {}
+        try:
+            if needs <= loaded:
+                reply["facts"] = load(facts)
+                facts |= reply["facts"]
+                loaded.add(part)
+        except Explained as error:
+            reply["problem"] = Problem.of(error)
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0][:200]
+            reply["problem"] = f"loading {part} failed ({type(error).__name__}: {reason})", fix
+        print(_MARK + json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    _load_each()

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Checks the allocation, trains on the GPUs of all its nodes, and requeues itself until the run is done:
+#   sbatch --nodes=8 jobs/many_nodes.sbatch python train.py --flag
+
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# ---- Site settings ----
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=4
+#SBATCH --gres=gpu:4
+#SBATCH --cpus-per-task=8
+#SBATCH --time=04:00:00
+#SBATCH --signal=USR1@300
+##SBATCH --partition=gpu
+##SBATCH --account=my-project
+project=${HVDTRAIN_PROJECT:-$SLURM_SUBMIT_DIR} # holds .venv and jobs
+export SRUN_MPI=${SRUN_MPI:-pmix}              # one of `srun --mpi=list`
+# module load openmpi
+# export NCCL_SOCKET_IFNAME=ib0 OMPI_MCA_btl_tcp_if_include=ib0
+# ---- End of site settings ----
+
+set -euo pipefail
+export PATH=$project/.venv/bin:$PATH
+# A faulty node costs seconds here, and hours later.
+srun --mpi="$SRUN_MPI" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit hvdtrain doctor
+exec "$project/jobs/srun_and_requeue.sh" "$@"

@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# The last line of each Slurm script: runs a command on the job's tasks, and requeues the job if it was cut short.
+set -euo pipefail
+
+if (($# == 0)); then
+    echo "no training command was given; write: sbatch SCRIPT python train.py" >&2
+    exit 2
+fi
+restarts=${SLURM_RESTART_COUNT:-0}
+echo "Job $SLURM_JOB_ID, attempt $((restarts + 1)), $(date -Is)"
+
+# TensorFlow and MPI read these as they load, which may be before hvdtrain.init.
+export TF_ENABLE_ONEDNN_OPTS=${TF_ENABLE_ONEDNN_OPTS:-1}
+export OMPI_MCA_mpi_yield_when_idle=${OMPI_MCA_mpi_yield_when_idle:-1}
+
+# The ranks get the same signals, and this shell must outlast their checkpoint.
+trap : TERM USR1 USR2
+status=0
+# srun does not inherit --cpus-per-task from sbatch in every release.
+srun --mpi="${SRUN_MPI:-pmix}" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit "$@" || status=$?
+
+# hvdtrain exits with 75 once it has saved. A rank that is still starting dies of the signal instead.
+case $status in
+    75 | 138 | 140 | 143) ;;
+    *) exit "$status" ;;
+esac
+
+job=$(scontrol show job --oneliner "$SLURM_JOB_ID")
+if [[ $job != *" JobState=RUNNING "* && $job != *" PreemptTime="[0-9]* ]]; then
+    echo "The job was cancelled, or Slurm is requeueing it itself."
+elif ((restarts >= ${MAX_REQUEUES:-100})); then
+    echo "Not requeued, after $restarts times; raise MAX_REQUEUES or --time, and submit the job again." >&2
+else
+    echo "Requeueing, to continue from the checkpoint."
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
