@@ -1,8 +1,12 @@
 import json
 
+import keras
+import numpy as np
 import pytest
+import tensorflow as tf
 
-from tests.harness import processes
+from tests.harness import digits, processes, shards
+from tests.harness.runs import lines
 
 
 def last_record(name, folder):
@@ -16,3 +20,20 @@ def test_fit_example_learns(tmp_path):
 
 def test_custom_loop_example_learns(tmp_path):
     assert last_record("custom_loop", tmp_path)["sample_mean"] == pytest.approx(2.0, abs=0.5)
+
+
+def test_resnet50_example_trains_from_shards_in_mixed_precision(tmp_path):
+    images, labels = (digits.arrays()[key][::25] for key in ("x_train", "y_train"))
+    pictures = (tf.io.encode_jpeg(image[: 20 + i % 8, :, None]).numpy() for i, image in enumerate(images))
+    pairs = zip(pictures, labels.tolist(), strict=True)
+    records = [shards.example({"image/encoded": picture, "image/class/label": label}) for picture, label in pairs]
+    pattern = shards.write(tmp_path / "shards", records, [7, 5, 4])
+    options = ["--train", pattern, "--validation", pattern.with_name("train-2"), "--classes", 10, "--image-size", 32]
+    command = [*processes.HVDTRAIN, "run", "-np", 2, processes.ROOT / "examples/resnet50.py", *options]
+    processes.succeed([*command, "--batch-size", 16, "--epochs", 2], cwd=tmp_path, XDG_CACHE_HOME=tmp_path, timeout=400)
+    first, last = lines(tmp_path / "runs/resnet50")
+    assert np.isfinite([first["loss"], last["loss"], last["val_loss"]]).all()
+    model = keras.saving.load_model(tmp_path / "runs/resnet50/model.keras")
+    assert model.layers[2].layers[2].compute_dtype == "float16"
+    rate = model.optimizer.inner_optimizer._learning_rate
+    assert [float(rate(step)) for step in range(3)] == pytest.approx([0, 0.1 * 16 / 256, 0], abs=1e-7)

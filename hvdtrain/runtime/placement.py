@@ -30,7 +30,6 @@ class Placement:
     gpu: int | None  # among those that the rank sees
     cores: tuple[int, ...]
     threads: int
-    shares_gpu: bool = False
 
 
 def place(local_rank: int, seats: Sequence[Seat]) -> Placement:
@@ -43,9 +42,8 @@ def place(local_rank: int, seats: Sequence[Seat]) -> Placement:
     if seat.quota is not None and seat.quota < len(cores):
         # Under a quota the cores are shared with strangers, and the kernel knows which are free.
         threads, share = min(threads, math.ceil(seat.quota / len(seats))), cores
-    taken = _deal_gpus(seats)
-    if (gpu := taken.get(local_rank)) is not None:
-        return Placement(seat.gpus.index(gpu), cores, max(1, threads), Counter(taken.values())[gpu] > 1)
+    if (gpu := _deal_gpus(seats).get(local_rank)) is not None:
+        return Placement(seat.gpus.index(gpu), cores, max(1, threads))
     return Placement(None, cores if count > len(cores) else share, max(1, threads))
 
 

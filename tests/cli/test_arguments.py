@@ -6,7 +6,7 @@ from tests.harness import processes
 from tests.harness.processes import HVDTRAIN
 
 
-@pytest.mark.parametrize("command", [[], ["mnist"], ["run"], ["plot"], ["setup"]], ids=str)
+@pytest.mark.parametrize("command", [[], ["mnist"], ["run"], ["plot"], ["setup"], ["doctor"]], ids=str)
 def test_help_answers_without_tensorflow(command):
     result = processes.succeed([sys.executable, "-X", "importtime", *HVDTRAIN[1:], *command, "--help"])
     assert result.stdout.startswith("usage: hvdtrain")
@@ -32,6 +32,11 @@ def test_importing_the_package_changes_nothing():
         (["mnist", "--seed", str(2**32)], "is not a whole number from 0 to"),
         (["mnist", "--mirror", "/folder"], "give an http:// or https:// URL"),
         (["run", "-np", "2", "absent.py"], "absent.py is not a file"),
+        (["run", "python"], "give -np N, or hosts"),
+        (["run", "-np", "3", "-H", "a,b", "python"], "-np is 3, but the hosts have 2 slots"),
+        (["run", "--hostfile", "absent", "python"], "cannot read absent"),
+        (["setup", "--source", "absent"], "cannot read absent"),
+        (["setup", "--source", __file__], "has SHA-256"),
         (["plot", "absent"], "absent does not exist"),
         ([], "required: COMMAND"),
     ],

@@ -21,7 +21,9 @@ _ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.st
 def user_environment(**variables):
     path = os.pathsep.join([str(environment.scripts_folder()), _ENVIRONMENT["PATH"]])
     root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    return _ENVIRONMENT | root | {"PATH": path} | {name: str(value) for name, value in variables.items()}
+    # The tests start up to three ranks, however few GPUs there are.
+    own = {"PATH": path, "PYTHONPATH": str(ROOT), "HVDTRAIN_SHARE_GPUS": "1"}
+    return _ENVIRONMENT | root | own | {name: str(value) for name, value in variables.items()}
 
 
 def kill_tree(process):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from hvdtrain.runtime import build_record, horovod_build, mpi_library
+from hvdtrain.runtime import build_record, gpu_driver, horovod_build, mpi_library
 from hvdtrain.runtime.errors import SetupError
 from tests.harness import processes
 from tests.harness.processes import HVDTRAIN
@@ -11,6 +11,7 @@ from tests.harness.processes import HVDTRAIN
 def test_second_setup_builds_nothing():
     result = processes.succeed([*HVDTRAIN, "setup"], timeout=60)
     assert result.stdout.startswith("Horovod 0.28.1 is built for TensorFlow")
+    assert "with gradients over" in result.stdout
     assert result.stderr == ""
 
 
@@ -46,6 +47,20 @@ def test_missing_tools_are_named_together(tmp_path):
     result = processes.run([*HVDTRAIN, "setup", "--force"], PATH=tmp_path, XDG_CACHE_HOME=tmp_path)
     assert result.returncode == 1
     assert "needs a C++ compiler (c++) and make" in result.stderr
+
+
+def test_nccl_build_without_nvcc_is_an_error_not_a_cpu_build(tmp_path):
+    result = processes.run([*HVDTRAIN, "setup", "--gpu", "--force"], HOROVOD_CUDA_HOME=tmp_path)
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, "with NCCL needs CUDA's nvcc" in line) == (1, True)
+
+
+def test_machine_with_a_gpu_and_no_nvcc_gets_that_error_unasked(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOROVOD_CUDA_HOME", str(tmp_path))
+    monkeypatch.setattr(gpu_driver, "visible", lambda: ["GPU-a"])
+    monkeypatch.setattr(build_record, "read", dict)
+    with pytest.raises(SetupError, match="needs CUDA's nvcc"):
+        horovod_build.setup()
 
 
 def test_source_with_another_hash_is_never_run_and_the_log_is_kept(tmp_path):

@@ -1,55 +1,63 @@
 """Whole jobs: starting under each launcher."""
 
-import json
 import sys
 
 import pytest
 
 import hvdtrain
-from tests.harness import processes
+from hvdtrain.runtime import mpi_library
+from tests.harness import portable_script, processes
 from tests.harness.processes import HVDTRAIN
 from tests.harness.ranks import on
 
-REPORT = """
-    import json, os, sys
-    import hvdtrain
-    world = hvdtrain.init()
-    import keras
-    from tensorflow.python.util._pywrap_util_port import IsMklEnabled
-    draw = float(keras.layers.Dense(1)(keras.ops.ones((1, 1)))[0, 0])
-    everyone = world.comm.allgather([world.rank, world.local_rank, world.seed, draw])
-    if world.is_chief:
-        settings = [IsMklEnabled(), os.environ["OMPI_MCA_mpi_yield_when_idle"]]
-        print("REPORT", json.dumps({"everyone": everyone, "settings": settings, "arguments": sys.argv[1:]}))
-"""
 LAUNCHERS = {
     "python": ([sys.executable], 1),
     "hvdtrain": ([*HVDTRAIN, "run", "-np", "2"], 2),
-    "mpirun": (["mpirun", "-np", "2", "--oversubscribe", sys.executable], 2),
+    "mpirun": (["mpirun", "-np", "2", "--oversubscribe", "--bind-to", "none", sys.executable], 2),
     "horovodrun": (["horovodrun", "-np", "2", sys.executable], 2),
 }
 
 
-def report(result):
-    return json.loads(result.stdout.partition("REPORT")[2])
-
-
 @pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_one_script_starts_quietly_with_one_seed_and_both_settings(tmp_path, launcher):
+def test_one_script_starts_quietly_and_gives_the_one_process_result(launcher):
     command, size = LAUNCHERS[launcher]
-    arguments = ["two words", "-np", "$HOME; 'quoted'"]
-    result = processes.succeed([*command, processes.script(tmp_path, REPORT), *arguments])
-    seed, draw = report(result)["everyone"][0][2:]
-    everyone = [[rank, rank, seed, draw] for rank in range(size)]
-    assert report(result) == {"everyone": everyone, "settings": [True, "1"], "arguments": arguments}
+    arguments = ["two words", "-np", "$HOME; 'quoted' \"twice\""]
+    result = processes.succeed([*command, portable_script.__file__, *arguments])
+    report = portable_script.report_in(result.stdout)
+    assert [place[:2] for place in report["place"]] == [[rank, rank] for rank in range(size)]
+    assert report["start"] == report["start"][:1] * size
+    assert (report["settings"], report["arguments"]) == ([[True, "1"]] * size, [arguments] * size)
+    for weights in report["weights"]:
+        portable_script.assert_is_plain_keras(weights)
     # horovodrun imports TensorFlow itself, and marks the lines that come from ranks.
     assert "<stderr>" not in result.stderr if launcher == "horovodrun" else result.stderr == ""
 
 
-def test_users_settings_win(tmp_path):
-    command = [*HVDTRAIN, "run", "-np", "2", processes.script(tmp_path, REPORT)]
+def test_users_settings_win():
+    command = [*HVDTRAIN, "run", "-np", "1", portable_script.__file__]
     result = processes.succeed(command, TF_ENABLE_ONEDNN_OPTS=0, OMPI_MCA_mpi_yield_when_idle=0)
-    assert report(result)["settings"] == [False, "0"]
+    assert portable_script.report_in(result.stdout)["settings"] == [[False, "0"]]
+
+
+def test_srun_without_pmix_is_refused_in_one_line():
+    result = processes.run([sys.executable, portable_script.__file__], SLURM_STEP_NUM_TASKS=2, SLURM_PROCID=0)
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, "add --mpi=pmix to srun" in line) == (1, True)
+
+
+def test_second_mpi_library_in_the_process_is_refused_with_both_names(tmp_path):
+    mpi_library.load()
+    (ours,) = mpi_library.loaded_files()
+    other = tmp_path / "libmpi.so.12"
+    processes.succeed(["c++", "-shared", "-x", "c++", "/dev/null", "-o", other])
+    source = f"""
+        import ctypes, sys
+        import hvdtrain
+        sys.addaudithook(lambda event, what: event == "import" and what[0] == "horovod" and ctypes.CDLL("{other}"))
+        hvdtrain.init()
+    """
+    result = processes.run([sys.executable, processes.script(tmp_path, source)])
+    assert f"Horovod uses {other} and mpi4py uses {ours}" in result.stderr
 
 
 @on(2)

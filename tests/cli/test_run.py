@@ -1,0 +1,58 @@
+"""`hvdtrain run`, as far as its command line."""
+
+import shlex
+import sys
+
+import pytest
+
+from hvdtrain import InputError
+from hvdtrain.runtime import hosts
+from tests.harness import processes
+from tests.harness.processes import HVDTRAIN
+
+ARGUMENTS = ["two words", "-np", "$HOME; 'quoted' \"twice\"", "", "--dry-run"]
+
+
+def dry_run(*words, **variables):
+    return shlex.split(processes.succeed([*HVDTRAIN, "run", "--dry-run", *words], **variables).stdout)
+
+
+def test_dry_run_prints_a_line_that_a_shell_can_run(tmp_path):
+    script = processes.script(tmp_path, "import os, sys; print([os.environ['TF_ENABLE_ONEDNN_OPTS'], *sys.argv[1:]])")
+    line = processes.succeed([*HVDTRAIN, "run", "-np", 1, "--dry-run", script, *ARGUMENTS]).stdout
+    assert "--bind-to none" in line
+    assert processes.succeed(["sh", "-c", line]).stdout.strip() == repr(["1", *ARGUMENTS])
+
+
+def test_hosts_give_the_number_of_ranks_and_get_the_names_of_the_environment():
+    variables = {"TOKEN": "a secret", "SSH_AUTH_SOCK": "here", "CUDA_VISIBLE_DEVICES": "GPU-8932f937"}
+    words = dry_run("-H", "a:2, b:3", "python", "-V", **variables)
+    assert words[words.index("-np") + 1] == "5"
+    assert words[words.index("--host") + 1] == "a:2,b:3"
+    assert {"TOKEN", "PATH", "TF_ENABLE_ONEDNN_OPTS"} <= set(words)
+    assert not {"SSH_AUTH_SOCK", "CUDA_VISIBLE_DEVICES"} & set(words)
+    assert "secret" not in " ".join(words)
+    assert words[-2:] == [sys.executable, "-V"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"a slots=2\nb.example slots=1\n",
+        b"\xef\xbb\xbfa:2\r\n\r\nb.example:1",
+        b"# the cluster\na   slots = 2 max-slots=8  # fast\n\tb.example\n",
+        b"a\nb.example\na\n",
+        b'Host;Slots\r"a";2\r;\r"b.example";1\r',
+        "host\tslots\na\t2\nb.example\t1\n".encode("utf-16"),
+    ],
+)
+def test_host_file_reads_alike_however_it_was_saved(tmp_path, content):
+    (tmp_path / "hosts").write_bytes(content)
+    assert hosts.from_file(tmp_path / "hosts") == {"a": 2, "b.example": 1}
+
+
+@pytest.mark.parametrize("line", ["a slots=many", "a:0", "-oProxyCommand=x", "a b", "4"])
+def test_line_that_is_no_host_is_named(tmp_path, line):
+    (tmp_path / "hosts").write_text(f"good:1\n\n{line}\n")
+    with pytest.raises(InputError, match=f"line 3 of .*hosts has '{line}'"):
+        hosts.from_file(tmp_path / "hosts")

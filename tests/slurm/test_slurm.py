@@ -1,0 +1,166 @@
+"""The scripts in jobs/, on the real Slurm that `make slurm` starts."""
+
+import json
+import os
+import re
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from tests.harness import digits, portable_script, processes
+from tests.harness.processes import ROOT
+from tests.harness.runs import checkpoint_steps, lines
+
+pytestmark = pytest.mark.slurm
+
+SMALL = ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1", "--gres=none", "--time=20"]
+SRUN = ["srun", "--ntasks=2", "--cpus-per-task=1"]
+STEPS = 600
+# Slow on its first attempt, so that it cannot finish before it is cut short.
+SOURCE = f"""
+    import os, pathlib, sys, time
+    import hvdtrain
+    hvdtrain.init(seed=0)
+    import keras
+    from tests.harness.models import regression
+    from tests.harness.runs import network
+    def pace(batch, logs):
+        pathlib.Path("training").touch()
+        time.sleep(float(sys.argv[1]) * ("SLURM_RESTART_COUNT" not in os.environ))
+    model, callbacks = network(), [keras.callbacks.LambdaCallback(on_train_batch_end=pace)]
+    hvdtrain.fit(model, *regression(), batch_size=6, epochs={STEPS // 4}, run_dir="run", verbose=2, callbacks=callbacks)
+    hvdtrain.on_chief(pathlib.Path("weights").write_bytes, b"".join(w.tobytes() for w in model.get_weights()))
+"""
+
+
+class Submitted:
+    def __init__(self, folder, script, *arguments, options=(), **variables):
+        self.folder, project = folder, folder / "the project"
+        project.mkdir()
+        for name, target in {".venv": sys.prefix, "jobs": ROOT / "jobs", "examples": ROOT / "examples"}.items():
+            (project / name).symlink_to(target)
+        command = ["sbatch", "--parsable", *SMALL, *options, ROOT / script, *arguments]
+        self.id = processes.succeed(command, cwd=folder, HVDTRAIN_PROJECT=project, **variables).stdout.strip()
+
+    @property
+    def log(self):
+        return "".join(path.read_text() for path in sorted(self.folder.glob("slurm-*.out")))
+
+    def states(self):
+        return re.findall(r"JobState=(\w+)", processes.succeed(["scontrol", "show", "job", self.id]).stdout)
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + 400
+        while not condition():
+            assert time.monotonic() < deadline, (self.states(), self.log)
+            time.sleep(0.5)
+
+    def wait_for_training(self):
+        self.wait_until(lambda: (self.folder / "training").exists() or "FAILED" in self.states())
+
+    def finish(self):
+        self.wait_until(lambda: not {"PENDING", "RUNNING", "COMPLETING", "REQUEUED"} & set(self.states()))
+        return self.states()
+
+
+@pytest.fixture(autouse=True)
+def empty_queue():
+    if "/run/slurm/" not in os.environ.get("SLURM_CONF", ""):
+        pytest.fail("these tests cancel every job, so they run only under tests/slurm/cluster.sh")
+    yield
+    processes.succeed(["scancel", "--me"])
+
+
+def training(folder, script="one_node", pause=0.5, **options):
+    return Submitted(folder, f"jobs/{script}.sbatch", "python", processes.script(folder, SOURCE), pause, **options)
+
+
+def result(folder):
+    return (folder / "weights").read_bytes(), lines(folder / "run")
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    processes.succeed([*processes.HVDTRAIN, "run", "-np", 2, processes.script(folder, SOURCE), 0], cwd=folder)
+    return result(folder)
+
+
+def assert_continued(job, uninterrupted):
+    assert job.finish() == ["COMPLETED"], job.log
+    assert re.search(
+        r"(?s)attempt 1.*Stopped by SIG\w+ .*?after step (\d+);.*attempt 2.*Resuming run after step \1\n", job.log
+    )
+    assert result(job.folder) == uninterrupted
+
+
+def test_srun_gives_the_one_process_result():
+    arguments = ["two words", "$HOME; 'quoted' \"twice\""]
+    output = processes.succeed([*SRUN, "--mpi=pmix", sys.executable, portable_script.__file__, *arguments])
+    report = portable_script.report_in(output.stdout)
+    assert (report["arguments"], report["settings"], output.stderr) == ([arguments] * 2, [[True, "1"]] * 2, "")
+    for weights in report["weights"]:
+        portable_script.assert_is_plain_keras(weights)
+
+
+def test_srun_without_pmix_is_refused_once_by_a_script_and_by_doctor():
+    script = processes.run([*SRUN, "--mpi=none", sys.executable, portable_script.__file__])
+    assert (script.returncode, script.stderr.count("add --mpi=pmix to srun")) == (1, 1)
+    doctor = processes.run([*SRUN, "--mpi=none", *processes.HVDTRAIN, "doctor", "--json"])
+    assert doctor.returncode == 1
+    assert "add --mpi=pmix to srun" in json.loads(doctor.stdout)["problems"][0]["fix"]
+
+
+def test_before_the_time_limit_a_job_saves_requeues_and_continues(tmp_path, uninterrupted):
+    assert_continued(training(tmp_path, options=["--time=2", "--signal=USR1@60"]), uninterrupted)
+
+
+def test_signalled_job_of_many_nodes_continues_after_a_check_of_its_allocation(tmp_path, uninterrupted):
+    job = training(tmp_path, "many_nodes")
+    job.wait_for_training()
+    processes.succeed(["scancel", "--signal=USR1", job.id])
+    assert_continued(job, uninterrupted)
+    assert job.log.count("allreduce: right answer") == 2
+
+
+@pytest.mark.parametrize("partition", ["normal", "with-grace"])
+def test_preempted_job_saves_and_continues(tmp_path, uninterrupted, partition):
+    job = training(tmp_path, options=[f"--partition={partition}"])
+    job.wait_for_training()
+    processes.succeed(["srun", "--partition=urgent", "--exclusive", "true"])
+    assert_continued(job, uninterrupted)
+
+
+def test_cancelled_job_saves_and_stays_cancelled(tmp_path):
+    job = training(tmp_path)
+    job.wait_for_training()
+    processes.succeed(["scancel", job.id])
+    assert job.finish() == ["CANCELLED"], job.log
+    assert len(checkpoint_steps(tmp_path / "run")) == 1, job.log
+
+
+def test_failed_job_is_not_requeued(tmp_path):
+    job = training(tmp_path, pause="not a number")
+    assert job.finish() == ["FAILED"]
+    assert (job.log.count("attempt"), job.log.count("Traceback")) == (1, 1), job.log
+
+
+def test_sweep_runs_each_number_of_ranks_and_batch_size(tmp_path):
+    arguments = ["--data", digits.write(tmp_path / "some digits"), "--steps", 3]
+    job = Submitted(tmp_path, "jobs/mnist_sweep.sbatch", *arguments, options=["--array=0-3"], BATCH_SIZES="16 50")
+    assert job.finish() == ["COMPLETED"] * 4, job.log
+    for size in (16, 50):
+        runs = [tmp_path / f"runs/sweep/np{ranks}-bs{size}" for ranks in (1, 2)]
+        assert [json.loads((run / "config.json").read_text())["ranks"] for run in runs] == [1, 2]
+        np.testing.assert_allclose(*([line["loss"] for line in lines(run)] for run in runs), rtol=1e-3)
+
+
+def test_job_in_a_container_continues(tmp_path, uninterrupted):
+    if not os.environ.get("HVDTRAIN_IMAGE"):
+        pytest.skip("needs Apptainer, and HVDTRAIN_IMAGE naming an image built from jobs/hvdtrain.def")
+    job = training(tmp_path, "apptainer", APPTAINER_BIND=ROOT)
+    job.wait_for_training()
+    processes.succeed(["scancel", "--signal=USR1", job.id])
+    assert_continued(job, uninterrupted)
