@@ -4,7 +4,7 @@ SETUP ?=
 BIN := .venv/bin
 SHELL_SCRIPTS := .ci/run $(wildcard */*.sh */*.sbatch tests/*/*.sh)
 
-.PHONY: setup demo test faults slurm installs lint bench
+.PHONY: setup demo test long slurm installs lint bench
 
 setup: .venv/ready
 
@@ -21,8 +21,8 @@ demo: setup
 test: setup
 	$(BIN)/python -m pytest
 
-faults: setup
-	$(BIN)/python -m pytest -m faults
+long: setup
+	$(BIN)/python -m pytest -m long
 
 slurm: setup
 	tests/slurm/cluster.sh $(BIN)/python -m pytest -m slurm

@@ -1,4 +1,5 @@
 import functools
+import gc
 
 import pytest
 
@@ -12,6 +13,11 @@ def pytest_generate_tests(metafunc):
     chosen = any("ranks" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "ranks" in metafunc.fixturenames and not chosen:
         metafunc.parametrize("ranks", [1, 2, 3], indirect=True, ids=lambda size: f"{size}ranks")
+
+
+def pytest_collection_finish():
+    # TensorFlow has been imported by now, and searching its objects for garbage slows every trace.
+    gc.freeze()
 
 
 @pytest.fixture

@@ -58,6 +58,8 @@ class MetricStates:
             for metric in self._metrics():
                 stack.enter_context(replaced(metric, "result", _noting(metric, produced, running=not self._stock)))
             logs = step()
+        # For the metrics that the step has built. A second trace may make no variable.
+        self._keep_earlier()
         if logs is not None and not isinstance(logs, dict):
             raise TypeError(f"a step returned a {type(logs).__name__}; return a dict, such as {{'loss': loss}}")
         logs = flat_logs(logs or {})

@@ -180,6 +180,8 @@ _KEYED: dict[str, Callable[..., Any]] = {
     "truncated_normal": functools.partial(_normal, math.erfc(math.sqrt(2)) / 2),
 }
 _PLAIN = {name: getattr(keras_random, name) for name in _KEYED}
+_SPATIAL = (keras.layers.SpatialDropout1D, keras.layers.SpatialDropout2D, keras.layers.SpatialDropout3D)
+_PLAIN_NOISE_SHAPES = {kind: kind._get_noise_shape for kind in _SPATIAL}
 _plain_initialize = keras.Variable._initialize_with_initializer
 
 
@@ -189,8 +191,15 @@ def keyed() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, function in _KEYED.items():
             stack.enter_context(replaced(keras_random, name, functools.partial(function, _PLAIN[name])))
+        for kind, plain in _PLAIN_NOISE_SHAPES.items():
+            stack.enter_context(replaced(kind, "_get_noise_shape", functools.partialmethod(_noise_shape, plain)))
         stack.enter_context(replaced(keras.Variable, "_initialize_with_initializer", _initialize))
         yield
+
+
+def _noise_shape(layer: Any, plain: Callable[..., Any], inputs: Any) -> tuple[Any, ...]:
+    """Run eagerly on one example, the layer would seem to ask for one mask for all."""
+    return None, *plain(layer, inputs)[1:]
 
 
 def _initialize(variable: Any, initializer: Any) -> None:

@@ -9,10 +9,13 @@ from hvdtrain.runtime import world
 _given: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
+def _is_chief() -> bool:
+    return (place := world.existing()) is None or place.is_chief
+
+
 def warn(message: str) -> None:
     """Warn on the chief. Not collective."""
-    place = world.existing()
-    if place is None or place.is_chief:
+    if _is_chief():
         # Without a source line to quote, the warning is one line.
         warnings.warn_explicit(message, UserWarning, "hvdtrain", 0, module="hvdtrain")
 
@@ -26,5 +29,5 @@ def warn_once(message: str, about: Any = warn) -> None:
 
 def say(message: str) -> None:
     """Print on the chief. Not collective."""
-    if world.current().is_chief:
+    if _is_chief():
         print(message, flush=True)

@@ -1,9 +1,12 @@
 """Starting MPI, TensorFlow and Horovod, in the order that each needs."""
 
+import contextlib
+import gc
 import multiprocessing
 import numbers
 import secrets
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from hvdtrain.runtime import (
@@ -53,7 +56,7 @@ def start(seed: int | None, *, alone: bool = False) -> World:
     everyone = mpi.COMM_SELF if alone else mpi.COMM_WORLD
     control.connect(everyone)
     watch, mpi_files = guard.start(everyone, stall_seconds), mpi_library.loaded_files()
-    with startup_noise.filtered(speak=everyone.Get_rank() == 0):
+    with startup_noise.filtered(speak=everyone.Get_rank() == 0), _uncollected():
         import horovod.tensorflow as hvd
         import keras
 
@@ -85,6 +88,19 @@ def start(seed: int | None, *, alone: bool = False) -> World:
         notices.warn(str(problem))
     _warn_of_lost_speed(place, hvd, onednn_too_late=too_late)
     return place
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Imports make a million objects that live for ever. Searching those for garbage is a third of a start."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if collecting:
+            gc.enable()
 
 
 def _start_horovod(hvd: Any, everyone: Any) -> None:

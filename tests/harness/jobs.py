@@ -52,7 +52,9 @@ class Job:
         variables = processes.user_environment(**variables, **{_MARK: self._id})
         with self._log.open("w") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            self.process = subprocess.Popen(list(map(str, command)), cwd=folder, env=variables, **streams)
+            # A shell starts a command in the background with Ctrl-C ignored.
+            command = ["env", "--default-signal=INT", *map(str, command)]
+            self.process = subprocess.Popen(command, cwd=folder, env=variables, **streams)
 
     @classmethod
     def of(cls, source, folder, ranks=2, through="hvdtrain", prelude=PRELUDE, **variables):

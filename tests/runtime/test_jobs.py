@@ -80,4 +80,4 @@ def test_resumed_run_without_a_seed_takes_the_checkpoints(tmp_path):
     first, second = (
         processes.succeed([sys.executable, processes.script(tmp_path, source)], cwd=tmp_path) for _ in "12"
     )
-    assert int(first.stdout) == int(second.stdout)
+    assert second.stdout == f"run has already finished at step 1\n{int(first.stdout)}\n"

@@ -12,6 +12,10 @@ from keras import layers, losses, optimizers
 from tests.harness.models import classes, mlp, regression, seeded, sequences
 
 RECIPES = {}
+COMMON = {
+    *("ragged_batches", "outputs_with_different_divisors", "sum_with_regularisers"),
+    *("accumulation_with_adamw", "sparse_gradients_with_adam", "own_train_step"),
+}
 
 
 def recipe(function):

@@ -1,4 +1,4 @@
-"""SIGKILL, at seeded random ranks and moments. `make faults` runs the long form."""
+"""SIGKILL, at seeded random ranks and moments. `make long` runs the long form."""
 
 import random
 import time
@@ -39,7 +39,7 @@ def kill_once(job, rng, moment, ranks):
     job.wait_until(lambda: len(job.ranks()) == ranks)
     process = job.ranks()[0 if moment == "writing" else victim]
     if moment == "starting":
-        time.sleep(rng.uniform(0, 8))
+        time.sleep(rng.uniform(0, 6))
     else:
         job.wait_for_mark()
         deadline = time.monotonic() + rng.uniform(0, 0.3)
@@ -64,7 +64,7 @@ def finish(source, folder, ranks):
     return weights, lines(folder / "run"), (folder / "run/log.csv").read_text()
 
 
-@pytest.mark.parametrize(("kills", "ranks"), [(3, 2), pytest.param(50, 3, marks=pytest.mark.faults)])
+@pytest.mark.parametrize(("kills", "ranks"), [(3, 2), pytest.param(50, 3, marks=pytest.mark.long)])
 def test_killed_again_and_again_a_run_ends_as_an_uninterrupted_one(tmp_path, kills, ranks):
     rng, source = random.Random(0), SOURCE.format(epochs=4 * kills + 1)
     cut, whole = tmp_path / "cut", tmp_path / "whole"

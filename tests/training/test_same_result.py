@@ -1,6 +1,7 @@
 """`hvdtrain.fit` on N ranks against `model.fit` in this process, which has never started hvdtrain."""
 
 import functools
+import itertools
 
 import keras
 import numpy as np
@@ -21,8 +22,15 @@ def distributed(world, name, **options):
     return recipes.train(hvdtrain.fit, name, **options)
 
 
-@pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
-@pytest.mark.parametrize("name", recipes.RECIPES)
+def cases():
+    """Every recipe on 1, 2 and 3 ranks, with and without XLA. The quick suite has a part of those for the rarer."""
+    for name, size, xla in itertools.product(recipes.RECIPES, (1, 2, 3), (False, True)):
+        quick = name in recipes.COMMON or (size, xla) in ((2, True), (3, False))
+        marks = [] if quick else [pytest.mark.long]
+        yield pytest.param(size, name, xla, id=f"{name}-{size}ranks-{'xla' if xla else 'graph'}", marks=marks)
+
+
+@pytest.mark.parametrize(("ranks", "name", "jit_compile"), list(cases()), indirect=["ranks"])
 def test_weights_and_history_are_those_of_one_process(ranks, name, jit_compile):
     reply = ranks.observe(distributed, name, jit_compile=jit_compile)
     assert_all_close(reply.values, plain_keras(name, jit_compile=False))
@@ -81,7 +89,7 @@ def test_loss_across_examples_gets_one_warning(ranks):
 
 
 @on(3)
-def test_step_is_traced_once_for_full_ragged_and_empty_slices(ranks):
+def test_first_trace_serves_full_ragged_and_empty_slices(ranks):
     def train(world):
         traces = []
 
@@ -92,11 +100,13 @@ def test_step_is_traced_once_for_full_ragged_and_empty_slices(ranks):
 
         model = compiled(mlp(1, Counting()))
         traces.clear()
-        for _ in range(2):
-            hvdtrain.fit(model, *regression(), batch_size=11, epochs=2, verbose=0)
-        return len(traces)
+        hvdtrain.fit(model, *regression(3), verbose=0)
+        first = len(traces)
+        hvdtrain.fit(model, *regression(), batch_size=11, epochs=2, verbose=0)
+        return first, len(traces)
 
-    assert ranks.run(train) == [1, 1, 1]
+    # TensorFlow runs the code twice for a trace that makes variables.
+    assert ranks.run(train) == [(2, 2)] * 3
 
 
 @on(3)

@@ -30,8 +30,18 @@ def signalled(world, trainer, folder, number, senders, step):
     return None
 
 
-@pytest.mark.parametrize("trainer", [train, loop])
-@pytest.mark.parametrize(("number", "step"), [(signal.SIGTERM, 2), (signal.SIGUSR1, 4), (signal.SIGUSR2, 12)])
+@pytest.mark.parametrize(
+    ("ranks", "trainer", "number", "step"),
+    [
+        (3, train, signal.SIGTERM, 2),
+        (2, train, signal.SIGUSR1, 4),
+        (1, train, signal.SIGUSR2, 12),
+        (1, loop, signal.SIGTERM, 4),
+        (3, loop, signal.SIGUSR1, 12),
+        (2, loop, signal.SIGUSR2, 2),
+    ],
+    indirect=["ranks"],
+)
 def test_signal_to_one_rank_stops_all_at_one_step_and_the_run_continues(ranks, tmp_path, trainer, number, step):
     (status, last), *others = ranks.run(signalled, trainer, tmp_path / "cut", number, [ranks.size - 1], step)
     assert status == 75

@@ -15,7 +15,7 @@ from typing import Any
 class Departure:
     def __init__(self) -> None:
         self.script_is_over = False
-        self._exit: SystemExit | None = None
+        self._exit: tuple[SystemExit, list[traceback.FrameSummary]] | None = None
         stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
         self._script = next((f for f in reversed(stack) if f.f_globals.get("__name__") == "__main__"), stack[-1])
         for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
@@ -31,25 +31,25 @@ class Departure:
             try:
                 return plain(*args, **kwargs)
             except SystemExit as request:
-                self._exit = request
+                if threading.current_thread() is threading.main_thread():
+                    self._exit = request, traceback.extract_stack()[:-1]
                 raise
 
         return leave
 
-    def _uncaught_exit(self) -> SystemExit | None:
-        frames = [frame for frame, _ in traceback.walk_tb(self._exit.__traceback__)] if self._exit else []
-        return self._exit if self._script in frames and not _has_returned(self._script) else None
+    def _uncaught_exit(self) -> tuple[SystemExit, list[traceback.FrameSummary]] | None:
+        """The last call of `exit`, if the script did not run to its end."""
+        return None if _has_returned(self._script) else self._exit
 
     @property
     def status(self) -> int:
         """The exit status, or 0 if that is not known, as after `raise SystemExit(3)`."""
-        code = request.code if (request := self._uncaught_exit()) else None
+        code = found[0].code if (found := self._uncaught_exit()) else None
         return code if isinstance(code, int) else int(code is not None)
 
     def describe(self) -> str:
-        if request := self._uncaught_exit():
-            frames = traceback.extract_tb(request.__traceback__)[:-1]
-            ending = "".join(traceback.format_exception_only(request))
+        if found := self._uncaught_exit():
+            frames, ending = found[1], "".join(traceback.format_exception_only(found[0]))
         else:
             frames = traceback.extract_stack(self._script, limit=1)
             ending = "The script ended here.\n" if _has_returned(self._script) else "SystemExit\n"

@@ -88,7 +88,7 @@ class StopSignals:
             self._deaf_until = time.monotonic() + _ECHO_SECONDS
             self._cause = self._last_boundary = None
             self._stops += 1
-        raise SystemExit(RUN_AGAIN)
+        sys.exit(RUN_AGAIN)
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         self._note(number)
