@@ -24,7 +24,7 @@ import hvdtrain
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * (1 + {count}))
 gpus, taken, grown = list(range({count})), [], []
 for name in ("list_physical_devices", "get_visible_devices"):
-    setattr(tf.config, name, lambda kind, plain=getattr(tf.config, name): gpus if kind == "GPU" else plain(kind))
+    setattr(tf.config, name, lambda kind=None, real=getattr(tf.config, name): gpus if kind == "GPU" else real(kind))
 tf.config.set_visible_devices = lambda gpu, kind: taken.append(gpu)
 tf.config.get_logical_device_configuration = lambda gpu: None
 tf.config.experimental.set_memory_growth = lambda gpu, on: grown.append(gpu)

@@ -127,13 +127,18 @@ def test_cache_that_is_stale_damaged_or_read_only_does_no_harm(pattern, cache, m
         assert len(hvdtrain.TFRecords(pattern, decode)) == 17
 
 
-def test_any_records_are_read_as_tensorflow_wrote_them(tmp_path):
+def test_any_records_are_read_as_tensorflow_wrote_them(one_rank, tmp_path):
     rng = np.random.default_rng(0)
     records = [rng.bytes(int(size)) + b"\0" * (size % 2) for size in [0, *rng.integers(20_000, size=59)]]
     pattern = shards.write(tmp_path / "shards", records, rng.multinomial(60, [1 / 9] * 9))
-    source, indices = RecordSource(hvdtrain.TFRecords(pattern, tf.identity), training=False), rng.integers(60, size=200)
-    source._most_open = 3
-    assert source.load(indices, None).tolist() == [records[index] for index in indices]
+    indices = rng.integers(60, size=200)
+
+    def read(world):
+        source = RecordSource(opened(pattern, tf.identity), training=False)
+        source._most_open = 3
+        return source.load(indices, None).tolist()
+
+    assert one_rank(read) == [records[index] for index in indices]
 
 
 def test_shard_that_is_cut_anywhere_is_named_with_the_offset_of_its_last_record(tmp_path):
