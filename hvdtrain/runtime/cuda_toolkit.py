@@ -30,9 +30,18 @@ def home() -> Path | None:
     """The folder with `bin/nvcc`: the one that the user named, or else that on PATH, or else the usual one."""
     if named := environment.named_folder("HOROVOD_CUDA_HOME"):
         return named if (named / "bin/nvcc").is_file() else None
-    on_path = shutil.which("nvcc")
-    folders = [environment.named_folder("CUDA_HOME"), on_path and Path(on_path).resolve().parents[1], _USUAL_HOME]
+    folders = [environment.named_folder("CUDA_HOME"), _home_on_path(), _USUAL_HOME]
     return next((folder for folder in folders if folder and (folder / "bin/nvcc").is_file()), None)
+
+
+def _home_on_path() -> Path | None:
+    if not (program := shutil.which("nvcc")):
+        return None
+    # It may be a wrapper, far from its toolkit.
+    plan = subprocess.run([program, "--dryrun", "-x", "cu", "-E", "/dev/null"], capture_output=True, text=True)
+    if (here := re.search(r"_HERE_=(.+)", plan.stderr)) and (Path(here.group(1)).parent / "include").is_dir():
+        return Path(here.group(1)).parent
+    return Path(program).resolve().parents[1]
 
 
 def version(cuda_home: Path) -> str:
