@@ -29,6 +29,8 @@ def start(seconds: float) -> Any:
             f"srun started {launch.size} tasks without PMIx, so they cannot find each other; add --mpi=pmix to srun "
             "(`srun --mpi=list` has your site's name for it)"
         )
+    if mpi_library.bundled():
+        environment.skip_munge()
 
     def give_up(rank: int) -> None:
         # The ranks cannot yet agree on who reports, so they take turns.

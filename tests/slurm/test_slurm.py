@@ -133,8 +133,8 @@ def test_preempted_job_saves_and_continues(tmp_path, uninterrupted, partition):
     assert_continued(job, uninterrupted)
 
 
-def test_cancelled_job_saves_and_stays_cancelled(tmp_path):
-    job = training(tmp_path)
+def test_cancelled_job_finishes_a_slow_step_saves_and_stays_cancelled(tmp_path):
+    job = training(tmp_path, pause=10)
     job.wait_for_training()
     processes.succeed(["scancel", job.id])
     assert job.finish() == ["CANCELLED"], job.log
