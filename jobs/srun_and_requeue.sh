@@ -6,8 +6,10 @@ if (($# == 0)); then
     echo "no training command was given; write: sbatch SCRIPT python train.py" >&2
     exit 2
 fi
+# The plain number of an array's last task stands for the whole array.
+id=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 restarts=${SLURM_RESTART_COUNT:-0}
-echo "Job $SLURM_JOB_ID, attempt $((restarts + 1)), $(date -Is)"
+echo "Job $id, attempt $((restarts + 1)), $(date -Is)"
 
 # TensorFlow and MPI read these as they load, which may be before hvdtrain.init.
 export TF_ENABLE_ONEDNN_OPTS=${TF_ENABLE_ONEDNN_OPTS:-1}
@@ -25,13 +27,13 @@ case $status in
     *) exit "$status" ;;
 esac
 
-job=$(scontrol show job --oneliner "$SLURM_JOB_ID")
+job=$(scontrol show job --oneliner "$id")
 if [[ $job != *" JobState=RUNNING "* && $job != *" PreemptTime="[0-9]* ]]; then
     echo "The job was cancelled, or Slurm is requeueing it itself."
 elif ((restarts >= ${MAX_REQUEUES:-100})); then
     echo "Not requeued, after $restarts times; raise MAX_REQUEUES or --time, and submit the job again." >&2
 else
     echo "Requeueing, to continue from the checkpoint."
-    scontrol requeue "$SLURM_JOB_ID"
+    scontrol requeue "$id"
 fi
 exit "$status"

@@ -35,5 +35,5 @@ def test_resnet50_example_trains_from_shards_in_mixed_precision(tmp_path):
     assert np.isfinite([first["loss"], last["loss"], last["val_loss"]]).all()
     model = keras.saving.load_model(tmp_path / "runs/resnet50/model.keras")
     assert model.layers[2].layers[2].compute_dtype == "float16"
-    rate = model.optimizer.inner_optimizer._learning_rate
+    rate = model.optimizer._learning_rate
     assert [float(rate(step)) for step in range(3)] == pytest.approx([0, 0.1 * 16 / 256, 0], abs=1e-7)

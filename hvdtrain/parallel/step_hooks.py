@@ -81,14 +81,17 @@ def _are_variables(sources: Any) -> bool:
 
 def warn_of_local_operations(graph: tf.Graph) -> None:
     """Name what a traced step does that depends on the number of ranks."""
-    operations = list(_operations(graph))
-    if any(op.type in _UNKEYED_OPS for op in operations):
+    if has_unkeyed_draws(graph):
         randomness.warn_of_unkeyed("a draw from tf.random")
-    if world.current().size > 1 and any("clip_by_global_norm" in op.name for op in operations):
+    if world.current().size > 1 and any("clip_by_global_norm" in op.name for op in _operations(graph)):
         notices.warn_once(
             "tf.clip_by_global_norm in a step sees one rank's gradients, so the result depends on the number of "
             "ranks; give the optimizer global_clipnorm instead, which clips their average"
         )
+
+
+def has_unkeyed_draws(graph: tf.Graph) -> bool:
+    return any(op.type in _UNKEYED_OPS for op in _operations(graph))
 
 
 def _operations(graph: tf.Graph) -> Iterator[tf.Operation]:

@@ -6,7 +6,9 @@ then get an error that says so, where they would otherwise wait for ever or read
 
 import contextlib
 import math
+import sys
 import time
+import traceback
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
@@ -61,11 +63,13 @@ def meeting(topic: str, grace: float = 0.0) -> Iterator[None]:
             # A long wait leaves the core to whoever is being waited for.
             time.sleep(0.001 if time.monotonic() > patience else 0)
         if (codes != own).any():
-            topics = _comm.allgather(topic)
+            handling = "".join(traceback.format_exception_only(error)).strip() if (error := sys.exception()) else ""
+            topics, errors = zip(*_comm.allgather((topic, handling)), strict=True)
+            cause = next((f" (rank {rank} is handling {text})" for rank, text in enumerate(errors) if text), "")
             other = next(rank for rank, name in enumerate(topics) if name != topics[0])
             raise RuntimeError(
-                f"the ranks are out of step: rank 0 is at {topics[0]}, and rank {other} at {topics[other]}; "
-                "every rank must make the same hvdtrain calls in the same order"
+                f"the ranks are out of step: rank 0 is at {topics[0]}, and rank {other} at {topics[other]}"
+                f"{cause}; every rank must make the same hvdtrain calls in the same order"
             )
         yield
 

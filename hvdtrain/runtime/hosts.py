@@ -1,10 +1,10 @@
 """The hosts of a job, from `-H` or a host file, as each launcher and scheduler writes them."""
 
-import codecs
 import re
 from collections import Counter
 from pathlib import Path
 
+from hvdtrain.runtime import text_file
 from hvdtrain.runtime.errors import InputError
 
 Hosts = dict[str, int]
@@ -25,12 +25,7 @@ def from_list(text: str) -> Hosts:
 
 def from_file(path: Path) -> Hosts:
     """Slots by host. A line is `node1 slots=4` or `node1:4`, or a name that is repeated for each slot."""
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check --hostfile") from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    lines = content.decode("utf-16" if wide else "utf-8-sig", errors="replace").splitlines()
+    lines = text_file.read(path, "check --hostfile").splitlines()
     bare = [line.partition("#")[0].replace('"', "").strip().strip(",; \t") for line in lines]
     entries = [(f"line {number} of {path}", entry) for number, entry in enumerate(bare, 1) if entry]
     while entries and _HEADER.fullmatch(entries[0][1]):

@@ -44,6 +44,9 @@ def command(ranks: int, program: Sequence[str], hosts: Hosts | None = None) -> l
         # Ranks on this machine inherit everything. Names only, so that no secret shows in a list of processes.
         for name in environment.forwarded_names() if hosts or environment.in_allocation() else ():
             options += ["-x", name]
+    if ":" in program:
+        # mpirun would take it for the start of another program.
+        program = ["sh", "-c", f"exec {shlex.join(program)}"]
     return [str(mpi_library.launcher()), "-np", str(ranks), *options, *program]
 
 

@@ -21,7 +21,7 @@ from hvdtrain.runtime import (
     world,
 )
 from hvdtrain.runtime.errors import InputError, SetupError
-from hvdtrain.runtime.watch import arrivals, guard, user_comm
+from hvdtrain.runtime.watch import arrivals, guard, signals, user_comm
 from hvdtrain.runtime.world import World
 
 _SEED_LIMIT = 2**32
@@ -43,6 +43,7 @@ def start(seed: int | None, *, alone: bool = False) -> World:
         return existing
     if (launch := environment.launch()) and getattr(multiprocessing.current_process(), "_inheriting", False):
         # A worker that a rank has spawned is importing the script. It must not join the job in the rank's name.
+        signals.spare_worker()
         return World(launch.rank, launch.size or 1, 0, 1, "/CPU:0", seed or 0, comm=None)
     too_late = "tensorflow" in sys.modules and "TF_ENABLE_ONEDNN_OPTS" in environment.missing_defaults()
     mpi_start.report_errors()

@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 from types import FrameType
 
 import psutil
@@ -34,13 +35,14 @@ def run(command: Sequence[str], variables: dict[str, str]) -> int:
         preexec_fn=lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0),
     )
     received: list[int] = []
+    relayed: list[int] = []
 
     def pass_on(number: int, _: FrameType | None) -> None:
         received.append(number)
         if number in STOP_SIGNALS:
             if not (ranks := _ranks_of(launcher.pid)):
                 # They are on other hosts, and this is a signal that the launcher passes on.
-                received.append(number := signal.SIGUSR1)
+                relayed.append(number := signal.SIGUSR1)
             for pid in ranks or [launcher.pid]:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, number)
@@ -58,7 +60,7 @@ def run(command: Sequence[str], variables: dict[str, str]) -> int:
     # Orphans come to this process, and stay as zombies unless it waits for them too.
     while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)) and ended.si_pid != launcher.pid:
         os.waitpid(ended.si_pid, 0)
-    status = _status(launcher.wait(), received)
+    status = _status(launcher.wait(), received, relayed=bool(relayed))
     if status:
         _end_descendants()
     return status
@@ -66,16 +68,24 @@ def run(command: Sequence[str], variables: dict[str, str]) -> int:
 
 def _ranks_of(launcher: int) -> list[int]:
     with contextlib.suppress(psutil.Error):
-        return [child.pid for child in psutil.Process(launcher).children() if environment.launch(child.environ())]
+        started = [child for child in psutil.Process(launcher).children() if environment.launch(child.environ())]
+        # What the launcher started may be a shell script around the rank.
+        return [next(filter(_has_mpi, [child, *child.children(recursive=True)]), child).pid for child in started]
     return []
 
 
-def _status(returncode: int, received: list[int]) -> int:
+def _has_mpi(process: psutil.Process) -> bool:
+    with contextlib.suppress(OSError):
+        return "/mpi4py/" in Path(f"/proc/{process.pid}/maps").read_text(errors="replace")
+    return False
+
+
+def _status(returncode: int, received: list[int], *, relayed: bool) -> int:
     status = returncode if returncode >= 0 else 128 - returncode
     if ending := [number for number in received if number in _ENDING_SIGNALS]:
         return 128 + ending[0]
-    # A rank that has not yet called `init` dies of the signal, with nothing to save.
-    return RUN_AGAIN if status - 128 in received else status
+    # A rank that has not yet called `init` dies of the signal, with nothing to save. So may a launcher.
+    return RUN_AGAIN if status - 128 in received or (status and relayed) else status
 
 
 def _end_descendants() -> None:

@@ -1,6 +1,5 @@
 """Reading the loss and accuracy of a run, from its folder, its `metrics.jsonl` or a `.data` file."""
 
-import codecs
 import csv
 import json
 import math
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hvdtrain.runtime import text_file
 from hvdtrain.runtime.errors import InputError
 
 _NO_DATA = ("#", "//", "```")
@@ -33,22 +33,16 @@ def read(path: Path) -> Curves:
         if (path / "metrics.jsonl").is_file():
             return read(path / "metrics.jsonl")
         raise InputError(f"{path} has no metrics.jsonl; give a run folder or a .data file")
-    lines = [(number, line.strip()) for number, line in enumerate(_text(path).splitlines(), 1)]
+    lines = [
+        (number, line.strip())
+        for number, line in enumerate(text_file.read(path, "check its permissions").splitlines(), 1)
+    ]
     lines = [(number, line) for number, line in lines if line.strip(',;\t "') and not line.startswith(_NO_DATA)]
     if not lines:
         raise InputError(f"{path} has no steps yet; train first")
     if path.suffix.lower() == ".jsonl" or lines[0][1].startswith("{"):
         return _from_records(path, lines)
     return _from_table(path, lines)
-
-
-def _text(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check its permissions") from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if wide else "utf-8-sig", errors="replace").rstrip("\x1a")
 
 
 def _from_records(path: Path, lines: list[tuple[int, str]]) -> Curves:

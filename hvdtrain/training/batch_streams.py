@@ -1,17 +1,41 @@
-"""Passes over data that comes in ready-made batches."""
+"""Passes over data that comes in ready-made batches, and may have a state that reading it changes."""
 
+import dataclasses
 import itertools
 from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.training import sampler
+from hvdtrain.runtime import notices
+from hvdtrain.training import sampler, structures
 from hvdtrain.training.feed import Cursor
+from hvdtrain.training.loaders import Loaders
+
+# A resumed run reads its earlier passes again up to this much. Every rank must stop at the same batch.
+_REPLAY_BYTES = 2**31
+_LEAST_BATCH_BYTES = 2**15
+
+# By the id of the data: the reading that a finished call has skipped, in case a later call uses the same data.
+_owed: dict[int, Callable[[], object]] = {}
+
+
+class Ready(NamedTuple):
+    data: Any
+    size: int
+
+
+def _ready(batch: Any) -> Ready:
+    arrays = structures.apply(lambda leaf: np.asarray(structures.as_array(leaf)), batch)
+    return Ready(arrays, structures.length(arrays, "a batch of the dataset (is it batched?)"))
+
+
+def _nonempty(batches: Iterable[Any]) -> Iterator[Ready]:
+    return (batch for batch in map(_ready, batches) if batch.size)
 
 
 class BatchStream:
@@ -20,52 +44,86 @@ class BatchStream:
     def __init__(self, data: Any, *, shuffle: bool, epoch: int | None = None) -> None:
         """`epoch` is the number of batches in an epoch, if that is not a whole pass."""
         self._data, self._shuffle, self._epoch = data, shuffle, epoch
+        self._by_index = isinstance(data, keras.utils.PyDataset)
         self.repeatable = not isinstance(data, Iterator)
-        self._passes, self._begun = 0, False
+        self._passes = 0
+        self._peeked: Iterator[Ready] | None = None
         self.steps = _count(data)
 
-    def read(self, cursor: Cursor) -> Iterator[Any]:
-        # A dataset reshuffles for each pass, so a resumed run first goes through the motions of earlier ones.
-        for _ in range(self._passes, cursor.passes):
-            if isinstance(self._data, keras.utils.PyDataset):
-                self._pass_epochs(-(-self.steps // self._epoch) if self.steps and self._epoch else 1)
-            elif isinstance(self._data, tf.data.Dataset):
-                iter(self._data)
-        self._passes = cursor.passes + 1
-        if isinstance(self._data, keras.utils.PyDataset):
-            return self._read_by_index(cursor)
-        end = None if cursor.limit is None else cursor.offset + cursor.limit
-        return itertools.islice(self._data, cursor.offset, end)
+    def read(self, cursor: Cursor) -> Iterator[Ready]:
+        _owed.pop(id(self._data), int)()
+        if cursor.peek:
+            return self._peek(keep=cursor.peek == "keep")
+        missed, resuming = range(self._passes, cursor.passes), self._passes == 0
+        self._passes = max(self._passes, cursor.passes) + 1
+        cursor = cursor if resuming else dataclasses.replace(cursor, mark=None)
+        return (self._read_by_index if self._by_index else self._read_in_turn)(cursor, missed)
 
-    def _pass_epochs(self, count: int) -> None:
-        for _ in range(count):
+    def skip(self, cursor: Cursor) -> None:
+        _owed[id(self._data)] = lambda: list(self.read(dataclasses.replace(cursor, limit=0, mark=None)))
+
+    def _peek(self, *, keep: bool) -> Iterator[Ready]:
+        if self._by_index:
+            return _nonempty([] if self.steps == 0 else [self._data[0]])
+        first = list(itertools.islice(batches := self._open(), 1))
+        self._peeked = itertools.chain(first, batches) if keep else None
+        return iter(first)
+
+    def _open(self) -> Iterator[Ready]:
+        peeked, self._peeked = self._peeked, None
+        return peeked or _nonempty(iter(self._data))
+
+    def _read_in_turn(self, cursor: Cursor, missed: range) -> Iterator[Ready]:
+        last, budget = None, _REPLAY_BYTES
+        for number in missed:
+            # Opening a dataset is enough to move its outermost shuffle on.
+            batches: Iterator[Ready] = itertools.islice(self._open(), cursor.limit if cursor.limits_each_pass else None)
+            has_mark = number == missed[-1] and cursor.offset == 0 and cursor.mark is not None
+            while (budget > 0 or has_mark or not self.repeatable) and (batch := next(batches, None)):
+                last = batch
+                budget -= max(sum(leaf.nbytes for leaf in structures.leaves(batch.data)), _LEAST_BATCH_BYTES)
+        if cursor.offset or cursor.limit != 0:
+            batches = self._open()
+            last = next(iter(deque(itertools.islice(batches, cursor.offset), maxlen=1)), last)
+            _compare(last, cursor)
+            yield from itertools.islice(batches, cursor.limit)
+
+    def _read_by_index(self, cursor: Cursor, missed: range) -> Iterator[Ready]:
+        epochs_a_pass = -(-self.steps // self._epoch) if self.steps and self._epoch else 1
+        for _ in range(len(missed) * epochs_a_pass + (cursor.offset // self._epoch if self._epoch else 0)):
             self._data.on_epoch_begin()
             self._data.on_epoch_end()
-
-    def _read_by_index(self, cursor: Cursor) -> Iterator[Any]:
-        order: Any = itertools.count() if self.steps is None else range(self.steps)
+        order: Any = range(2**62 if self.steps is None else self.steps)
         if self._shuffle and self.steps is not None:
             order = sampler.order(self.steps, cursor.seed, cursor.clock - cursor.offset)(np.arange(self.steps)).tolist()
-        end = None if cursor.limit is None else cursor.offset + cursor.limit
-        places = itertools.islice(enumerate(order), cursor.offset, end)
-        if self._epoch and not self._begun:
-            self._pass_epochs(cursor.offset // self._epoch)
-        self._begun = True
-        for _, epoch in itertools.groupby(places, lambda entry: entry[0] // self._epoch if self._epoch else 0):
+        places = range(cursor.offset, len(order))[: cursor.limit]
+        length = self._epoch or len(order)
+        for _, epoch in itertools.groupby(places, lambda place: place // length):
             self._data.on_epoch_begin()
-            yield from self._load(index for _, index in epoch)
+            if cursor.mark is not None and cursor.offset % length:
+                _compare(_ready(self._data[order[cursor.offset - 1]]), cursor)
+                cursor = dataclasses.replace(cursor, mark=None)
+            yield from _nonempty(self._load(order[place] for place in epoch))
             self._data.on_epoch_end()
 
     def _load(self, indices: Iterator[int]) -> Iterator[Any]:
         # Threads even where processes were asked for: a process must not fork once MPI has started.
         workers = max(1, getattr(self._data, "_workers", 1))
-        with ThreadPoolExecutor(workers, "hvdtrain-load") as pool:
-            pending: deque[Future[Any]] = deque()
-            for index in indices:
-                pending.append(pool.submit(self._data.__getitem__, index))
-                if len(pending) == workers:
-                    yield pending.popleft().result()
-            yield from (batch.result() for batch in pending)
+        pool = Loaders(workers)
+        pending: deque[Future[Any]] = deque()
+        for index in indices:
+            pending.append(pool.submit(self._data.__getitem__, index))
+            if len(pending) == workers:
+                yield pending.popleft().result()
+        yield from (batch.result() for batch in pending)
+
+
+def _compare(last: Ready | None, cursor: Cursor) -> None:
+    if cursor.mark is not None and (last is None or structures.fingerprint(last.data) != cursor.mark):
+        notices.warn(
+            "the dataset does not repeat the batches that it gave before the checkpoint, so the run will differ from "
+            "an uninterrupted one; arrays, a source and TFRecords resume exactly"
+        )
 
 
 def _count(data: Any) -> int | None:

@@ -71,7 +71,7 @@ class Checkpointer:
         if spoilt and self._require_finite:
             raise TrainingError(f"{spoilt} is not finite after step {step}; {finite_losses.ADVICE}")
         if spoilt and self._folder:
-            notices.warn_once(f"{spoilt} is not finite, so no more checkpoints are written", about=self)
+            notices.warn_once(f"{spoilt} is not finite, so no more checkpoints or models are written", about=self)
         return spoilt is None
 
     def save(self, step: int, *, last: bool = False) -> bool:

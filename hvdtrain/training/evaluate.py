@@ -34,19 +34,19 @@ def evaluate(
     require_compiled(model, "evaluate")
     feed = Reading(batch_size).feed(keras_data(x, y, sample_weight))
     hooks = Callbacks(callbacks, model, verbose=verbose, epochs=1, steps=steps or feed.steps)
-    logs = score(model, feed, steps, hooks, aligned=False)
+    logs = score(model, feed, steps, hooks)
     if verbose:
         notices.say(describe(logs))
     return logs if return_dict else model._flatten_metrics_in_order(logs)
 
 
-def score(model: Any, feed: Feed, steps: int | None, callbacks: Callbacks, *, aligned: bool) -> dict[str, Any]:
-    """The logs of one pass. `aligned` says that the ranks are known to hold the same model."""
+def score(model: Any, feed: Feed, steps: int | None, callbacks: Callbacks, turn: int | None = None) -> dict[str, Any]:
+    """The logs of one pass. Within `fit`, where all ranks hold the same model, `turn` counts the passes before it."""
     step = ModelStep.of(model, training=False, uniform=feed.uniform)
-    batches = inference.batches(feed, steps)
+    batches = inference.batches(feed, steps, turn)
     first = next(batches)
     step.prepare(first)
-    if not aligned:
+    if turn is None:
         replicas.align(model)
     model.reset_metrics()
     logs = inference.run(model, "test", itertools.chain([first], batches), callbacks, lambda batch: step(batch).running)

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Part:
     start: int
     count: int
     size: int
+    mark: int | None  # a fingerprint of the data, for a resumed run to compare
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Cursor:
     passes: int = 0
     offset: int = 0
     limit: int | None = None  # no more batches than this will be asked for
+    limits_each_pass: bool = False  # nor were in the earlier passes
+    mark: int | None = None  # of the part before this place
+    # Only the first batch is wanted, to build on. The pass that it begins is then continued, or counts for nothing.
+    peek: Literal["keep", "drop"] | None = None
 
 
 class Feed(Protocol):
@@ -34,3 +39,6 @@ class Feed(Protocol):
 
     def read(self, cursor: Cursor) -> Generator[Part, None, None]:
         """The rest of one pass, equally long on all ranks. Every rank must read it in step."""
+
+    def skip(self, cursor: Cursor) -> None:
+        """Leave the data, for whoever reads it next, as if it had been read up to here."""

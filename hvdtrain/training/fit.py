@@ -77,10 +77,12 @@ def fit(
     def validate(epoch: int) -> dict[str, Any]:
         if validation is None or not model._should_eval(epoch, validation_freq):
             return {}
-        return score(model, validation, validation_steps, hooks, aligned=True)
+        turn = sum(model._should_eval(earlier, validation_freq) for earlier in range(initial_epoch, epoch))
+        return score(model, validation, validation_steps, hooks, turn)
 
     state, step = _state_of(model), ModelStep.of(model, training=True, uniform=feed.uniform)
-    with Run(feed, plan, state | {UNLISTED: Unlisted([step], state)}, output, initial_epoch) as run:
+    state |= {UNLISTED: Unlisted([step], dict(state))}
+    with Run(feed, plan, state, output, initial_epoch, data_may_change=hooks.may_change_data) as run:
         return _Fit(model, step, run, hooks, validate).train()
 
 
@@ -109,7 +111,7 @@ class _Fit:
     def train(self) -> Any:
         model, run, callbacks = self._model, self._run, self._callbacks
         self._begin()
-        for batch in run.batches(self._begin_epoch, reread=callbacks.may_change_data):
+        for batch in run.batches(self._begin_epoch):
             callbacks.before_batch("train", run.position.in_epoch)
             with run.statistics.step_on(batch.count):
                 outcome = self._step(batch)
@@ -130,8 +132,7 @@ class _Fit:
             self._step(sample)
         if saved:
             run.check_state()
-            # The rows after a finished call's may be those of a later call.
-            callback_state.keep_logs(callbacks.members, saved, rewind=not run.is_complete)
+            callback_state.keep_logs(callbacks.members, saved, rewind=run.has_lost_steps())
         self._history.set_model(model)
         self._history.set_params(callbacks.params)
         self._history.on_train_begin()

@@ -42,10 +42,11 @@ class IndexedFeed:
             "batch_size": batch_size,
             "shuffle": shuffle,
         }
+        self._mark = source.fingerprint()
         self._compare_ranks()
 
     def _compare_ranks(self) -> None:
-        own = (len(self._span), self._batch_size, self._shuffle), self._source.fingerprint()
+        own = (len(self._span), self._batch_size, self._shuffle), self._mark
         settings, fingerprints = zip(*control.collect("the reading of data", own), strict=True)
         for rank, setting in enumerate(settings):
             if setting != settings[0]:
@@ -65,7 +66,15 @@ class IndexedFeed:
             )
 
     def read(self, cursor: Cursor) -> Generator[Part, None, None]:
+        if cursor.mark not in (None, self._mark):
+            notices.warn(
+                "the examples or their order differ from those that the run was begun with; "
+                "give it the same data, or choose another run folder"
+            )
         return prefetch.ahead(itertools.islice(self._parts(cursor), cursor.limit), _DEPTH)
+
+    def skip(self, cursor: Cursor) -> None:
+        """Reading changes nothing."""
 
     def _parts(self, cursor: Cursor) -> Iterator[Part]:
         place, data = world.current(), None
@@ -75,7 +84,7 @@ class IndexedFeed:
                 generators = functools.partial(_generator, cursor.seed, clock, start) if self._training else None
                 loaded = self._source.load(batch[start : start + count] if count else batch[:1], generators)
                 data = structures.to_tensors(self._transform(loaded), cast_floats=True)
-            yield Part(data if count else structures.rows(data, 0, 1), start, count, len(batch))
+            yield Part(data if count else structures.rows(data, 0, 1), start, count, len(batch), self._mark)
 
     def _global_batches(self, cursor: Cursor) -> Iterator[np.ndarray]:
         span, size = self._span, self._batch_size

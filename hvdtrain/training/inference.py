@@ -17,16 +17,22 @@ from hvdtrain.training.inputs import require_count
 _clocks = itertools.count(2**31)
 
 
-def batches(feed: Feed, steps: int | None) -> Iterator[Batch]:
-    """The batches of one pass in order, or the first `steps`. Every rank must read them in step."""
+def batches(feed: Feed, steps: int | None, turn: int | None = None) -> Iterator[Batch]:
+    """The batches of one pass in order, or the first `steps`. Every rank must read them in step.
+
+    A pass that a resumed run must repeat has a `turn`: the number of those before it.
+    """
     require_count("steps", steps)
     seed, found = world.current().seed, False
-    with contextlib.closing(feed.read(Cursor(seed, limit=steps))) as parts:
+    clocks = _clocks if turn is None else itertools.count((turn + 1) * 2**32)
+    # The order matters only to a pass that is cut short.
+    cursor = Cursor(seed, passes=(turn or 0) * (steps is not None), limit=steps, limits_each_pass=True)
+    with contextlib.closing(feed.read(cursor)) as parts:
         for part in parts:
             found = True
-            yield schedule.batch_of(part, seed, schedule.Position(clock=next(_clocks)))
+            yield schedule.batch_of(part, seed, schedule.Position(clock=next(clocks)))
     if not found:
-        raise InputError("the dataset has no batches; check its path, any filter, and drop_remainder")
+        raise InputError(schedule.NO_BATCHES)
 
 
 def run(

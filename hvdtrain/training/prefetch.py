@@ -1,22 +1,34 @@
 """Reading ahead of the step, on a thread."""
 
+import sys
 from collections import deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from typing import Any, TypeVar
+
+from hvdtrain.training.loaders import Loaders
 
 T = TypeVar("T")
 
 _END: Any = object()
+# For an item that is being made, but that nobody needs any more.
+_CLOSING_SECONDS, _AFTER_AN_ERROR = 10.0, 2.0
 
 
 def ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
     """`items`, with up to `depth` made in advance. An error is raised where its item was due."""
-    pool = ThreadPoolExecutor(1, "hvdtrain-prefetch")
+    thread = Loaders(1)
+    pending = deque(thread.submit(next, items, _END) for _ in range(depth))
     try:
-        pending = deque(pool.submit(next, items, _END) for _ in range(depth))
         while (item := pending.popleft().result()) is not _END:
-            pending.append(pool.submit(next, items, _END))
+            pending.append(thread.submit(next, items, _END))
             yield item
     finally:
-        pool.shutdown(cancel_futures=True)
+        futures.wait([future for future in reversed(pending) if not future.cancel()], _patience())
+
+
+def _patience() -> float:
+    error = sys.exception()
+    while isinstance(error, GeneratorExit):
+        error = error.__context__
+    return _AFTER_AN_ERROR if error else _CLOSING_SECONDS

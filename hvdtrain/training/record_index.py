@@ -10,6 +10,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import platformdirs
@@ -23,18 +24,23 @@ _SAMPLES, _SAMPLE_BYTES = 8, 4096
 _TOPIC = "the indexing of TFRecord shards"
 
 
-def build(paths: Sequence[Path]) -> list[np.ndarray]:
-    """The offsets of each shard. If there are other ranks, each must call."""
+class Shard(NamedTuple):
+    key: str
+    offsets: np.ndarray
+
+
+def build(paths: Sequence[Path]) -> list[Shard]:
+    """If there are other ranks, each must call."""
     if not control.has_company():
-        return list(map(_offsets, paths))
+        return list(map(_indexed, paths))
     place = world.current()
     _require_same(control.collect(_TOPIC, [(path.name, path.stat().st_size) for path in paths]))
-    found: list[np.ndarray] = []
+    found: list[Shard] = []
     # A shard for each rank at a time, so that no wait is longer than one shard takes.
     for first in range(0, len(paths), place.size):
-        own: np.ndarray | InputError | None = None
+        own: Shard | InputError | None = None
         try:
-            own = _offsets(paths[first + place.rank]) if first + place.rank < len(paths) else None
+            own = _indexed(paths[first + place.rank]) if first + place.rank < len(paths) else None
         except InputError as error:
             own = error
         for result in control.collect(_TOPIC, own, control.FILE_SECONDS):
@@ -52,15 +58,15 @@ def _require_same(lists: list[list[tuple[str, int]]]) -> None:
             raise InputError(f"ranks 0 and {rank} have different shards: {how}; give every rank the same list of all")
 
 
-def _offsets(path: Path) -> np.ndarray:
+def _indexed(path: Path) -> Shard:
     try:
-        size = path.stat().st_size
-        entry = platformdirs.user_cache_path("hvdtrain") / f"tfrecord-index-{_FORMAT}" / f"{_key(path, size)}.npz"
+        key = _key(path, path.stat().st_size)
+        entry = platformdirs.user_cache_path("hvdtrain") / f"tfrecord-index-{_FORMAT}" / f"{key}.npz"
         if (offsets := _stored(entry)) is None:
             _store(entry, offsets := record_file.offsets(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; mend that, and run again") from None
-    return offsets
+    return Shard(key, offsets)
 
 
 def _key(path: Path, size: int) -> str:

@@ -5,16 +5,16 @@ import re
 import resource
 import weakref
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from hvdtrain.parallel import step_hooks
-from hvdtrain.runtime import cores
+from hvdtrain.runtime import cores, notices
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.training import record_file, structures
+from hvdtrain.training.loaders import Loaders
 from hvdtrain.training.sources import Generators
 from hvdtrain.training.tfrecords import TFRecords
 
@@ -27,21 +27,25 @@ class RecordSource:
 
     def __init__(self, records: TFRecords, *, training: bool) -> None:
         self._records, self._augment = records, records._augment if training else None
-        self._pool = ThreadPoolExecutor(_READERS, "hvdtrain-load")
+        self._pool = Loaders(_READERS)
         self._open: dict[int, int] = {}
         self._most_open = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
         weakref.finalize(self, _close, self._open)
         specs = tf.TensorSpec([None], tf.string), tf.TensorSpec([None, 2], tf.int64)
         with tf.device("/CPU:0"):
             self._decoded = tf.function(self._batch, autograph=False).get_concrete_function(*specs)
-        step_hooks.warn_of_local_operations(self._decoded.graph)
+        if step_hooks.has_unkeyed_draws(self._decoded.graph):
+            notices.warn_once(
+                "decode or augment draws from tf.random's own state, so runs do not repeat and do not resume exactly; "
+                "draw in augment, with its seed and tf.random.stateless_*"
+            )
         self.uniform = all(t.shape[1:].is_fully_defined() for t in structures.leaves(self._decoded.structured_outputs))
 
     def __len__(self) -> int:
         return len(self._records)
 
     def fingerprint(self) -> int:
-        return zlib.crc32(self._records._firsts.tobytes())
+        return zlib.crc32("".join(shard.key for shard in self._records._shards).encode())
 
     def _batch(self, records: tf.Tensor, seeds: tf.Tensor) -> Any:
         def example(record: tf.Tensor, seed: tf.Tensor) -> Any:
@@ -76,12 +80,13 @@ class RecordSource:
             except tf.errors.OpError as own:
                 return InputError(
                     f"record {number} of {self._records._paths[shard]}, at offset "
-                    f"{self._records._offsets[shard][number]}, cannot be decoded ({_reason(own)}); mend it, or decode"
+                    f"{self._records._shards[shard].offsets[number]}, cannot be decoded ({_reason(own)}); "
+                    "check it against the features that decode asks for"
                 )
         return InputError(f"the examples cannot be stacked ({_reason(error)}); resize or pad them to one shape")
 
     def _read(self, places: list[tuple[int, int]]) -> list[bytes]:
-        paths, offsets = self._records._paths, self._records._offsets
+        paths, shards = self._records._paths, self._records._shards
 
         def read(place: tuple[int, int]) -> bytes:
             shard, number = place
@@ -91,7 +96,7 @@ class RecordSource:
                 if kept < 0:
                     descriptor = os.open(paths[shard], os.O_RDONLY)
                     kept = self._open.setdefault(shard, descriptor) if len(self._open) < self._most_open else -1
-                start, end = offsets[shard][number : number + 2].tolist()
+                start, end = shards[shard].offsets[number : number + 2].tolist()
                 return record_file.read(descriptor, start, end, paths[shard], number)
             except OSError as error:
                 raise InputError(f"cannot read {paths[shard]}: {error.strerror}; mend that, and run again") from None
@@ -99,7 +104,7 @@ class RecordSource:
                 if descriptor != kept:
                     os.close(descriptor)
 
-        return list(self._pool.map(read, places))
+        return self._pool.map(read, places)
 
 
 def _close(descriptors: dict[int, int]) -> None:

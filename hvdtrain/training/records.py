@@ -90,6 +90,10 @@ class Records:
                 self._events.close()
 
 
+def go_beyond(path: Path, step: int) -> bool:
+    return path.is_file() and _length_up_to(path, step) < path.stat().st_size
+
+
 def _length_up_to(path: Path, step: int) -> int:
     length = 0
     with path.open("rb") as lines:

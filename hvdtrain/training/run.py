@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -17,7 +15,7 @@ from hvdtrain.parallel.variables import variables_of
 from hvdtrain.runtime import control, notices, world
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.watch import guard
-from hvdtrain.training import checkpoint, run_folder, schedule, stages
+from hvdtrain.training import checkpoint, run_folder, stages
 from hvdtrain.training.batch import Batch
 from hvdtrain.training.checkpoint import Checkpoint
 from hvdtrain.training.checkpointer import Checkpointer
@@ -29,9 +27,8 @@ from hvdtrain.training.records import Records, plain
 from hvdtrain.training.reporter import Reporter
 from hvdtrain.training.run_folder import RunFolder
 from hvdtrain.training.schedule import Plan, Position
+from hvdtrain.training.supply import Supply
 from hvdtrain.training.timetable import Timetable
-
-_LOADER_SECONDS = 2.0
 
 
 class Run:
@@ -44,12 +41,23 @@ class Run:
         extras: Returns further things to checkpoint.
     """
 
-    def __init__(self, feed: Feed, plan: Plan, state: Mapping[str, Any], output: Output, first_epoch: int = 0) -> None:
+    def __init__(
+        self,
+        feed: Feed,
+        plan: Plan,
+        state: Mapping[str, Any],
+        output: Output,
+        first_epoch: int = 0,
+        *,
+        data_may_change: bool = False,
+    ) -> None:
+        self._data_may_change = data_may_change
         self._feed, self._plan, self._state, self._output = feed, plan, state, output
         self._data = plain(feed.description | {"steps_per_epoch": plan.steps_per_epoch})
         self._settings = plain(output.config)
         self._reporter = Reporter()
         self._stopped = self._checkpoint_wanted = False
+        self._is_sound = True
         self.extras: Callable[[], Checkpoint] = lambda: Checkpoint({}, {})
         self.history: list[dict[str, Any]] = []
         self.saved: Checkpoint | None = None
@@ -64,7 +72,7 @@ class Run:
                 cleanup.callback(self._folder.close)
                 self.saved = control.with_files(self._folder.open)
             self.position = self._resume(self.saved.meta) if self.saved else self._first_position(first_epoch)
-            self._open_stream()
+            self._open_supply()
             self._cleanup = cleanup.pop_all()
         self._every = every
         self._checkpointer = Checkpointer(state, self._folder, self._describe, require_finite=plan.require_finite)
@@ -72,16 +80,10 @@ class Run:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, *_: object) -> None:
         with self._cleanup:
             self._reporter.close()
-            if kind is None:
-                return self._stream.close()
-            # An error must not wait for a loader that is stuck.
-            with contextlib.suppress(RuntimeError):
-                closing = threading.Thread(target=self._stream.close, daemon=True)
-                closing.start()
-                closing.join(_LOADER_SECONDS)
+            self._supply.close()
 
     @property
     def statistics(self) -> LocalStatistics:
@@ -112,22 +114,23 @@ class Run:
     def _length(self) -> dict[str, int | None]:
         return plain({"epochs": self._plan.epochs, "steps": self._plan.steps})
 
-    def _open_stream(self) -> None:
+    def _open_supply(self) -> None:
         plan = Plan(epochs=0) if self._stopped else self._plan
-        self._stream = schedule.batches(self._feed, plan, world.current().seed, self.position)
-        self._first = next(self._stream, None)
+        self._supply = Supply(self._feed, plan, self.position, data_may_change=self._data_may_change)
 
     def skip_to(self, epoch: int) -> None:
-        self._stream.close()
+        self._supply.close()
         self.position = self._first_position(epoch)
-        self._open_stream()
+        self._open_supply()
 
     def sample(self) -> Batch:
-        """The first batch, or any if there are no steps left to take."""
-        if self._first:
-            return self._first[0]
-        stream = schedule.batches(self._feed, Plan(steps=1), world.current().seed, Position())
-        return next(stream)[0]
+        return self._supply.sample()
+
+    def has_lost_steps(self) -> bool:
+        """On the chief, whether a run that died may have gone on from the checkpoint. Not collective."""
+        if self._folder is None or not world.current().is_chief:
+            return False
+        return not self.is_complete or self._folder.has_unsaved_stage(self.position.step)
 
     def check_state(self) -> None:
         """Refuse the checkpoint of another model, before anything is written. The variables must be built."""
@@ -143,11 +146,16 @@ class Run:
             broadcast.broadcast_variables(*(thing for thing in self._state.values() if variables_of(thing)))
             self._checkpointer.survey()
         self.saved = None
-        if self._first:
+        if self._supply.has_steps:
             control.with_files(self._open_output)
 
     def _announce(self, path: Path) -> None:
-        if not self._first:
+        if self._stage.number == 0 and stages.was_completed(path):
+            notices.warn(
+                f"{path} holds a run that this script has finished with other variables, and the model is reset to it; "
+                "to train a new or reloaded model, give it a run folder of its own"
+            )
+        if not self._supply.has_steps:
             # Even when told to be quiet, since no training follows.
             state = "finished" if self.is_complete else "stopped"
             notices.say(f"{path} has already {state} at step {self.position.step}")
@@ -166,22 +174,14 @@ class Run:
             progress = Progress(self.position.step, last_step, follows_steps=output.verbose != 2)
         self._reporter = Reporter(records, progress)
 
-    def batches(self, begin_epoch: Callable[[int], object] = int, *, reread: bool = False) -> Iterator[Batch]:
-        """Each batch in turn. A checkpoint falls between two, after all that the caller did for the first.
-
-        `begin_epoch` is called before an epoch's data is read. For the first epoch, that needs `reread`.
-        """
-        if self._first is None:
+    def batches(self, begin_epoch: Callable[[int], object] = int) -> Iterator[Batch]:
+        """Each batch in turn. A checkpoint falls between two, after all that the caller did for the first."""
+        if not self._supply.has_steps:
             return
-        epoch = self._first[0].epoch
-        begin_epoch(epoch)
-        if reread and self._feed.repeatable:
-            self._stream.close()
-            self._open_stream()
-        first, self._first = self._first, None
+        begin_epoch(epoch := self._supply.first_epoch)
         timetable = Timetable(self._every, self.position.step)
         built = len(variables_of(self._state))
-        for batch, after in itertools.chain([first], self._stream) if first else ():
+        for batch, after in self._supply:
             if batch.epoch != epoch:
                 begin_epoch(epoch := batch.epoch)
             self._reporter.begin(batch)
@@ -200,7 +200,7 @@ class Run:
             self._between_steps(timetable)
             if after.epoch != epoch and self._feed.repeatable and not self._plan.is_over(after):
                 begin_epoch(epoch := after.epoch)
-        self._save(last=True)
+        self._is_sound = self._save(last=True)
         self._reporter.close()
 
     def _between_steps(self, timetable: Timetable) -> None:
@@ -270,7 +270,7 @@ class Run:
         """Save each model of the state under its name, and let a further call on the folder follow this one."""
         if self._folder:
             for name, thing in self._state.items():
-                if isinstance(thing, keras.Model) and self.position.own_steps:
+                if isinstance(thing, keras.Model) and self.position.own_steps and self._is_sound:
                     control.with_files(self._folder.export, name, thing)
             if self.is_complete:
                 stages.complete(self._folder.path, self._stage, self.position.step, variables_of(self._state))

@@ -12,7 +12,7 @@ import keras
 from hvdtrain.parallel.patching import replaced
 from hvdtrain.runtime import notices
 from hvdtrain.runtime.errors import InputError
-from hvdtrain.training import atomic, background
+from hvdtrain.training import atomic, background, records
 from hvdtrain.training.checkpoint import Checkpoint, Damaged
 from hvdtrain.training.folder_lock import FolderLock
 
@@ -92,6 +92,10 @@ class RunFolder:
                 partial.write_text(json.dumps(versions | dict(config), indent=2, default=str) + "\n")
         except OSError as error:
             raise InputError(f"cannot write to {self.path}: {error.strerror}; mend that, and run again") from None
+
+    def has_unsaved_stage(self, step: int) -> bool:
+        """Whether a later stage has taken steps after this one, and died before its first checkpoint."""
+        return not self._checkpoints(self._stage + 1) and records.go_beyond(self.path / RECORDS, step)
 
     def require_held(self) -> None:
         self._lock.require_held()

@@ -12,6 +12,8 @@ from hvdtrain.training.batch import Batch
 from hvdtrain.training.feed import Cursor, Feed, Part
 from hvdtrain.training.inputs import require_count
 
+NO_BATCHES = "the dataset has no batches; check its path, any filter, and drop_remainder"
+
 
 @dataclass(frozen=True)
 class Position:
@@ -24,6 +26,10 @@ class Position:
     passes: int = 0  # whole passes over the data
     offset: int = 0  # batches taken from this pass
     clock: int = 0  # keys the next batch's randomness
+    mark: int | None = None  # a fingerprint of the last batch, or of all the examples
+
+    def cursor(self, seed: int, limit: int | None = None) -> Cursor:
+        return Cursor(seed, self.clock, self.passes, self.offset, limit, mark=self.mark)
 
 
 @dataclass(frozen=True)
@@ -68,28 +74,46 @@ def batches(feed: Feed, plan: Plan, seed: int, at: Position) -> Generator[tuple[
     """The batches from `at` on, each with the position after it. Every rank must read them in step."""
     while not plan.is_over(at):
         before = at
-        with contextlib.closing(feed.read(Cursor(seed, at.clock, at.passes, at.offset))) as parts:
-            for part, ends_pass in _marking_last(parts):
+        limit = _limit(feed, plan, at)
+        with contextlib.closing(feed.read(at.cursor(seed, limit))) as parts:
+            for taken, (part, is_last) in enumerate(_marking_last(parts), 1):
+                ends_pass = is_last and (taken != limit or at.offset + 1 == feed.steps)
                 ends_epoch = ends_pass or at.in_epoch + 1 == plan.steps_per_epoch
                 if ends_pass and at.in_epoch + 1 < (plan.steps_per_epoch or 0):
                     notices.warn_once(
                         "the data ran out before steps_per_epoch, which ends that epoch early", about=feed
                     )
-                batch, at = batch_of(part, seed, at, ends_epoch=ends_epoch), _after(at, ends_epoch, ends_pass)
+                batch, at = batch_of(part, seed, at, ends_epoch=ends_epoch), _after(at, part, ends_epoch, ends_pass)
                 yield batch, at
                 if plan.is_over(at):
                     return
         if at.offset:
             # Shards on another number of ranks can be shorter than the part of them that was read before.
-            at = replace(at, epoch=at.epoch + 1, in_epoch=0, passes=at.passes + 1, offset=0)
+            at = replace(at, epoch=at.epoch + bool(at.in_epoch), in_epoch=0, passes=at.passes + 1, offset=0)
         elif at == before:
             if at.own_steps == 0:
-                raise InputError("the dataset has no batches; check its path, any filter, and drop_remainder")
+                raise InputError(NO_BATCHES)
             notices.warn("the data ran out and cannot be read again, so training ends; pass a dataset instead")
             return
 
 
-def _after(at: Position, ends_epoch: bool, ends_pass: bool) -> Position:
+def _limit(feed: Feed, plan: Plan, at: Position) -> int | None:
+    """Reading no further than the run goes leaves a generator where the next call expects it."""
+    if (last_step := plan.last_step(feed, at)) is None:
+        return None
+    # Only one batch more can show whether the last step also ends an epoch.
+    return last_step - at.step + (feed.repeatable and feed.steps is None and plan.steps_per_epoch is None)
+
+
+def first_batch(feed: Feed, seed: int, at: Position, *, keep: bool) -> Batch:
+    """One to build a model on. With `keep`, the data's first pass continues from it."""
+    cursor = Cursor(seed, limit=1, mark=at.mark, peek="keep" if keep else "drop")
+    for part in list(feed.read(cursor)):
+        return batch_of(part, seed, Position())
+    raise InputError(NO_BATCHES)
+
+
+def _after(at: Position, part: Part, ends_epoch: bool, ends_pass: bool) -> Position:
     return Position(
         step=at.step + 1,
         own_steps=at.own_steps + 1,
@@ -98,6 +122,7 @@ def _after(at: Position, ends_epoch: bool, ends_pass: bool) -> Position:
         passes=at.passes + ends_pass,
         offset=0 if ends_pass else at.offset + 1,
         clock=at.clock + 1,
+        mark=part.mark,
     )
 
 

@@ -1,7 +1,6 @@
 """Data from which any examples can be read by index."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +8,7 @@ import tensorflow as tf
 
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.training import structures
+from hvdtrain.training.loaders import Loaders
 
 Generators = Callable[[int], np.random.Generator]
 
@@ -62,7 +62,7 @@ class Examples:
         self.uniform = False
         self._source = source
         workers = getattr(source, "workers", None)
-        self._pool = ThreadPoolExecutor(_WORKERS if workers is None else max(1, workers), "hvdtrain-load")
+        self._pool = Loaders(_WORKERS if workers is None else max(1, workers))
 
     def __len__(self) -> int:
         return len(self._source)
@@ -74,7 +74,7 @@ class Examples:
             example = self._source[int(indices[place])]
             return augment(example, generators(place)) if augment and generators else example
 
-        examples = list(self._pool.map(read, range(len(indices))))
+        examples = self._pool.map(read, range(len(indices)))
         batch = structures.apply(structures.as_array, getattr(self._source, "collate", _stack)(examples))
         if (found := structures.length(batch, "a collated batch")) != len(indices):
             raise InputError(f"collate made {found} rows of {len(indices)} examples; return one row for each")

@@ -22,5 +22,9 @@ def find(folder: Path, variables: Sequence[Any]) -> Stage:
     return stage if {id(ref()) for ref in trained} & set(map(id, variables)) else Stage()
 
 
+def was_completed(folder: Path) -> bool:
+    return folder.resolve() in _following
+
+
 def complete(folder: Path, stage: Stage, step: int, variables: Sequence[Any]) -> None:
     _following[folder.resolve()] = Stage(stage.number + 1, step), [weakref.ref(v) for v in variables]

@@ -8,8 +8,6 @@ import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-import numpy as np
-
 from hvdtrain.runtime import control, world
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.training import prefetch, sampler, structures
@@ -17,11 +15,6 @@ from hvdtrain.training.batch_streams import BatchStream
 from hvdtrain.training.feed import Cursor, Part
 
 _WINDOW = 8
-
-
-def _arrays(batch: Any) -> tuple[Any, int]:
-    arrays = structures.apply(lambda leaf: np.asarray(structures.as_array(leaf)), batch)
-    return arrays, structures.length(arrays, "a batch of the dataset (is it batched?)")
 
 
 class GlobalBatchFeed:
@@ -38,22 +31,24 @@ class GlobalBatchFeed:
         with contextlib.closing(prefetch.ahead(self._sliced(cursor), _WINDOW)) as sliced:
             for first in itertools.count(cursor.offset, _WINDOW):
                 window = list(itertools.islice(sliced, _WINDOW))
-                _require_same(control.collect("the reading of a dataset", [mark for _, mark in window]), first)
-                yield from (part for part, _ in window)
+                _require_same(control.collect("the reading of a dataset", [part.mark for part in window]), first)
+                yield from window
                 if len(window) < _WINDOW:
                     return
 
-    def _sliced(self, cursor: Cursor) -> Iterator[tuple[Part, int]]:
+    def skip(self, cursor: Cursor) -> None:
+        self._stream.skip(cursor)
+
+    def _sliced(self, cursor: Cursor) -> Iterator[Part]:
         place = world.current()
-        for batch, size in map(_arrays, self._stream.read(cursor)):
-            if size:
-                start, count = sampler.slice_of(size, place.rank, place.size)
-                own = structures.rows(batch, start, count) if count else structures.rows(batch, 0, 1)
-                data = structures.to_tensors(self._transform(own), cast_floats=False)
-                yield Part(data, start, count, size), structures.fingerprint(batch) if place.size > 1 else 0
+        for batch, size in self._stream.read(cursor):
+            start, count = sampler.slice_of(size, place.rank, place.size)
+            own = structures.rows(batch, start, count) if count else structures.rows(batch, 0, 1)
+            data = structures.to_tensors(self._transform(own), cast_floats=False)
+            yield Part(data, start, count, size, structures.fingerprint(batch))
 
 
-def _require_same(marks: list[list[int]], first: int) -> None:
+def _require_same(marks: list[list[int | None]], first: int) -> None:
     for rank, own in enumerate(marks):
         for index, (chiefs, others) in enumerate(itertools.zip_longest(marks[0], own), first):
             if chiefs != others:
@@ -83,20 +78,23 @@ class ShardFeed:
         with contextlib.closing(prefetch.ahead(self._own(cursor), _WINDOW)) as own:
             while True:
                 window = list(itertools.islice(own, _WINDOW))
-                everyone = control.collect("the reading of shards", [count for _, count in window])
+                everyone = control.collect("the reading of shards", [part.count for part in window])
                 if self._filler is None and any(everyone):
                     self._share_filler(window, donor=next(r for r, counts in enumerate(everyone) if counts))
                 for index, counts in enumerate(itertools.zip_longest(*everyone, fillvalue=0)):
-                    data = window[index][0] if counts[rank] else self._filler
-                    yield Part(data, sum(counts[:rank]), counts[rank], sum(counts))
+                    data, mark = (window[index].data, window[index].mark) if counts[rank] else (self._filler, None)
+                    yield Part(data, sum(counts[:rank]), counts[rank], sum(counts), mark)
                 if max(map(len, everyone)) < _WINDOW:
                     return
 
-    def _own(self, cursor: Cursor) -> Iterator[tuple[Any, int]]:
-        for batch, count in map(_arrays, self._stream.read(cursor)):
-            if count:
-                yield structures.to_tensors(self._transform(batch), cast_floats=False), count
+    def skip(self, cursor: Cursor) -> None:
+        self._stream.skip(cursor)
 
-    def _share_filler(self, window: list[tuple[Any, int]], donor: int) -> None:
-        example = structures.apply(lambda tensor: tensor[:1].numpy(), window[0][0]) if window else None
+    def _own(self, cursor: Cursor) -> Iterator[Part]:
+        for batch, count in self._stream.read(cursor):
+            data = structures.to_tensors(self._transform(batch), cast_floats=False)
+            yield Part(data, 0, count, count, structures.fingerprint(batch))
+
+    def _share_filler(self, window: list[Part], donor: int) -> None:
+        example = structures.apply(lambda tensor: tensor[:1].numpy(), window[0].data) if window else None
         self._filler = structures.to_tensors(control.share("the reading of shards", example, donor), cast_floats=False)

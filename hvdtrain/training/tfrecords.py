@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hvdtrain.runtime import notices
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.training import record_index
 
@@ -36,8 +37,12 @@ class TFRecords:
     ) -> None:
         given = [files] if isinstance(files, str | os.PathLike) else list(files)
         self._paths = [path for pattern in given for path in _matches(os.fspath(pattern))]
-        self._offsets = record_index.build(self._paths)
-        self._firsts = np.cumsum([0, *(len(offsets) - 1 for offsets in self._offsets)])
+        self._shards = record_index.build(self._paths)
+        counts = [len(shard.offsets) - 1 for shard in self._shards]
+        if 0 in counts:
+            more = f", as are {counts.count(0) - 1} more shards" if counts.count(0) > 1 else ""
+            notices.warn(f"{self._paths[counts.index(0)]} is empty{more}; if a copy failed, make it again")
+        self._firsts = np.cumsum([0, *counts])
         self._decode, self._augment = decode, augment
 
     def __len__(self) -> int:

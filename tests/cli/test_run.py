@@ -10,7 +10,7 @@ from hvdtrain.runtime import hosts
 from tests.harness import processes
 from tests.harness.processes import HVDTRAIN
 
-ARGUMENTS = ["two words", "-np", "$HOME; 'quoted' \"twice\"", "", "--dry-run"]
+ARGUMENTS = ["two words", "-np", "$HOME; 'quoted' \"twice\"", "", ":", "--dry-run"]
 
 
 def dry_run(*words, **variables):

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import hvdtrain
 from hvdtrain.runtime import notices
+from hvdtrain.training import stages
 
 SEED = 7
 
@@ -30,6 +31,7 @@ def serve(folder, owner):
         keras.backend.clear_session(free_memory=False)
         keras.utils.set_random_seed(SEED)
         notices._given.clear()
+        stages._following.clear()
         reply = {"value": None, "error": None}
         with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(io.StringIO()) as printed:
             warnings.simplefilter("always", UserWarning)

@@ -57,10 +57,36 @@ def test_error_in_a_step_does_not_wait_for_a_stuck_loader(tmp_path):
     assert f"rank 1 of 2 on {HOST} failed" in job.output
 
 
+def test_error_is_reported_although_a_finally_makes_a_collective(tmp_path):
+    source = """
+        try:
+            fit(lambda: world.rank and (mark(), open("absent")))
+        finally:
+            hvdtrain.on_chief(print, "saving")
+    """
+    with Job.of(source, tmp_path) as job:
+        failed(job)
+    assert "FileNotFoundError" in job.output
+
+
+def test_loader_that_is_stuck_beyond_the_last_batch_holds_nothing_up(tmp_path):
+    source = """
+        def batches(count):
+            yield from [(np.ones((4, 2)), np.ones((4, 1)))] * count
+            time.sleep(600)
+        fit(x=batches(6), epochs=2, steps_per_epoch=3, run_dir="run")
+        fit(lambda: (mark(), 1 / 0), x=batches(10), steps_per_epoch=1)
+    """
+    with Job.of(source, tmp_path, through="python") as job:
+        assert job.finish() == 1
+    assert job.seconds_since_mark() < PROMISED_SECONDS
+    assert (tmp_path / "run/model.keras").is_file()
+
+
 EXITS = {
     "status 0 during fit": (1, "fit(lambda: world.rank == 1 and (mark(), sys.exit(0)))", 1, "SystemExit: 0"),
     "status 3 while the others work": (1, "world.rank and (mark(), sys.exit(3))\ntime.sleep(600)", 3, "SystemExit: 3"),
-    "the chief's script ends first": (0, "mark()\nworld.rank and world.comm.barrier()", 1, "The script ended here"),
+    "the chief's script ends first": (0, "mark()\nworld.rank and world.comm.recv()", 1, "The script ended here"),
 }
 
 
@@ -108,7 +134,7 @@ def test_ctrl_c_reaches_a_rank_that_is_blocked_in_a_collective(tmp_path):
 
 def test_ranks_that_exit_together_keep_their_status_and_children_are_no_ranks(tmp_path):
     prelude = """\
-import multiprocessing, os, sys, time
+import atexit, multiprocessing, os, sys, time
 import hvdtrain
 world = hvdtrain.init(seed=0)
 """
@@ -128,6 +154,7 @@ world = hvdtrain.init(seed=0)
                 sys.exit(5)
             report = int(model.optimizer.iterations), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
             hvdtrain.on_chief(print, "steps and status", *report, flush=True)
+            atexit.register(time.sleep, 4)
             sys.exit(4)
     """
     with Job.of(source, tmp_path, prelude=prelude) as job:

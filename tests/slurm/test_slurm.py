@@ -141,6 +141,27 @@ def test_cancelled_job_finishes_a_slow_step_saves_and_stays_cancelled(tmp_path):
     assert len(checkpoint_steps(tmp_path / "run")) == 1, job.log
 
 
+def test_job_that_is_signalled_outside_training_is_requeued(tmp_path):
+    source = """
+        import os, pathlib, time
+        import hvdtrain
+        hvdtrain.init()
+        pathlib.Path("training").touch()
+        time.sleep(600 * ("SLURM_RESTART_COUNT" not in os.environ))
+    """
+    job = Submitted(tmp_path, "jobs/one_node.sbatch", "python", processes.script(tmp_path, source))
+    job.wait_for_training()
+    processes.succeed(["scancel", "--signal=USR1", job.id])
+    assert (job.finish(), job.log.count("attempt")) == (["COMPLETED"], 2), job.log
+
+
+def test_last_task_of_an_array_requeues_itself_alone(tmp_path):
+    command = ["sh", "-c", '[ "$SLURM_ARRAY_TASK_ID$SLURM_RESTART_COUNT" != 1 ] || exit 75; sleep 5']
+    job = Submitted(tmp_path, "jobs/one_node.sbatch", *command, options=["--array=0-1", "--ntasks-per-node=1"])
+    assert job.finish() == ["COMPLETED"] * 2
+    assert re.findall(r"_(\d), attempt (\d)", job.log) == [("0", "1"), ("1", "1"), ("1", "2")]
+
+
 def test_failed_job_is_not_requeued(tmp_path):
     job = training(tmp_path, pause="not a number")
     assert job.finish() == ["FAILED"]

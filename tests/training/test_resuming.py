@@ -76,6 +76,27 @@ def test_each_of_two_calls_resumes_its_own_stage(ranks, tmp_path):
 
 
 @on(1)
+def test_rows_of_a_second_call_that_died_before_a_checkpoint_are_not_doubled(ranks, tmp_path):
+    def both(world, crash_after):
+        model = network()
+        for first, crash in ((0, -1), (2, crash_after)):
+            chosen = [Crash(crash), callbacks.CSVLogger(tmp_path / "log.csv", append=True)]
+            options = {"initial_epoch": first, "epochs": first + 2, "callbacks": chosen, "run_dir": tmp_path}
+            hvdtrain.fit(model, *regression(), verbose=0, **options)
+
+    ranks.error(both, 1)
+    for _ in ("continued", "finished already"):
+        ranks.run(both, -1)
+        assert [row.partition(",")[0] for row in (tmp_path / "log.csv").read_text().split()] == ["epoch", *"0123"]
+
+
+@on(1)
+def test_second_model_of_a_script_on_the_first_ones_folder_gets_a_warning(ranks, tmp_path):
+    (warning,) = ranks.observe(lambda world: [train(world, tmp_path) for _ in range(2)]).warnings
+    assert "give it a run folder of its own" in warning
+
+
+@on(1)
 def test_two_calls_of_one_epoch_are_one_call_of_two(ranks):
     def run(world, calls):
         model = compiled(mlp(1, keras.layers.Dropout(0.3)))

@@ -168,6 +168,7 @@ def test_fit_goes_on_as_keras_does_but_nan_does_not_replace_a_good_checkpoint(ra
     reply = ranks.observe(spoilt, train, tmp_path, 5)
     assert ["no more checkpoints" in warning for warning in reply.warnings] == [True]
     assert (checkpoint_steps(tmp_path), len(lines(tmp_path))) == ([2, 4], 12)
+    assert not (tmp_path / "model.keras").exists()
 
 
 @on(2)

@@ -2,13 +2,15 @@
 
 import os
 import signal
+import textwrap
 
 import keras
 import numpy as np
 import pytest
 
 import hvdtrain
-from tests.harness.jobs import Job
+from tests.harness import processes
+from tests.harness.jobs import PRELUDE, Job
 from tests.harness.models import assert_all_close
 from tests.harness.ranks import on
 from tests.harness.runs import checkpoint_steps, lines, loop, train
@@ -95,6 +97,23 @@ def test_sigterm_to_the_command_lets_a_slow_step_finish_and_a_second_job_is_kept
     assert "after step 3; run the same command again to continue" in job.output
     assert checkpoint_steps(tmp_path / "run") == [3]
     assert not (tmp_path / "run/lock").exists()
+
+
+def test_signal_reaches_ranks_inside_a_wrapper_and_spares_their_workers(tmp_path):
+    source = """
+        worker = multiprocessing.Process(target=time.sleep, args=(600,), daemon=True)
+        worker.start()
+        try:
+            fit(lambda: (os.kill(worker.pid, signal.SIGUSR1), mark(), time.sleep(1)), run_dir="run")
+        finally:
+            print("alive" * worker.is_alive())
+    """
+    wrapper = ["bash", "-c", 'python "$0"; exit $?', processes.script(tmp_path, PRELUDE + textwrap.dedent(source))]
+    with Job([*processes.HVDTRAIN, "run", "-np", 2, *wrapper], tmp_path) as job:
+        job.wait_for_mark()
+        job.process.terminate()
+        assert job.finish() == 75
+    assert (job.output.count("alive"), checkpoint_steps(tmp_path / "run")) == (2, [3]), job.output
 
 
 @pytest.mark.parametrize("through", ["python", "mpirun"])

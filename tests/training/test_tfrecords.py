@@ -18,7 +18,7 @@ from tests.harness.ranks import on
 from tests.harness.runs import network
 
 X, Y = regression(24)
-LENGTHS = (9, 0, 1, 14)
+LENGTHS = (8, 1, 1, 14)
 
 
 def parse(record):
@@ -118,13 +118,13 @@ def test_ranks_share_the_indexing_and_it_survives_a_move(ranks, pattern):
 def test_cache_that_is_stale_damaged_or_read_only_does_no_harm(pattern, cache, monkeypatch):
     assert len(hvdtrain.TFRecords(pattern, decode)) == 24
     shards.write(pattern.parent, [b"other"] * 2, [2])
-    assert len(hvdtrain.TFRecords(pattern, decode)) == 17
+    assert len(hvdtrain.TFRecords(pattern, decode)) == 18
     for entry in cache.rglob("*.npz"):
         entry.write_bytes(entry.read_bytes()[:-30])
-    assert len(hvdtrain.TFRecords(pattern, decode)) == 17
+    assert len(hvdtrain.TFRecords(pattern, decode)) == 18
     monkeypatch.setenv("XDG_CACHE_HOME", str(pattern.with_name("train-0")))
     with pytest.warns(UserWarning, match="indexed again at each start"):
-        assert len(hvdtrain.TFRecords(pattern, decode)) == 17
+        assert len(hvdtrain.TFRecords(pattern, decode)) == 18
 
 
 def test_any_records_are_read_as_tensorflow_wrote_them(one_rank, tmp_path):
@@ -181,3 +181,21 @@ def test_fault_that_one_rank_finds_while_indexing_is_raised_on_all(ranks, patter
     assert "only one has a train-0 of" in ranks.error(lambda world: opened(pattern.with_name(f"train-{world.rank}")))
     pattern.with_name("train-3").write_bytes(b"cut")
     assert "train-3 is truncated" in ranks.error(lambda world: opened(pattern))
+
+
+@on(1)
+def test_empty_shard_unseeded_draw_and_another_order_each_get_a_warning(ranks, pattern, cache, tmp_path):
+    def run(world, files, function=decode, epochs=1):
+        with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(cache)):
+            records = hvdtrain.TFRecords(files, function)
+        hvdtrain.fit(compiled(mlp()), records, epochs=epochs, verbose=0, run_dir=tmp_path / "run")
+
+    def warned(*args):
+        (warning,) = ranks.observe(run, *args).warnings
+        return warning
+
+    first, second, third, last = sorted(pattern.parent.iterdir())
+    assert "tf.random's own state" in warned(pattern, lambda record: (tf.random.normal([5]), decode(record)[1]))
+    assert "their order differ" in warned([first, third, second, last], decode, 2)
+    pattern.with_name("train-4").touch()
+    assert "train-4 is empty" in ranks.observe(lambda world: len(opened(pattern))).warnings[0]

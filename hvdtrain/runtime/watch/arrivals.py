@@ -6,6 +6,7 @@ Every rank makes the same collectives on each channel, so one with a lower count
 import contextlib
 import ctypes
 import math
+import sys
 import time
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -15,11 +16,15 @@ Counts = dict[Channel, int]
 
 
 class Wait(NamedTuple):
-    """Two are equal only if nothing has moved between them. `grace` is the seconds it may last beyond the limit."""
+    """Two are equal only if nothing has moved between them. `grace` is the seconds it may last beyond the limit.
+
+    `error` is one that the rank was handling, or passing through a `finally`, when it began to wait.
+    """
 
     place: str
     number: int
     grace: float = 0.0
+    error: BaseException | None = None
 
 
 _counts: Counts = {"control": 0, "user": 0, "tensors": 0, "end": 0}
@@ -42,7 +47,7 @@ def waiting(place: str, channel: Channel | None = None, grace: float = 0.0) -> I
     if channel:
         _counts[channel] += 1
     _waits += 1
-    outer, _wait = _wait, Wait(place, _waits, grace)
+    outer, _wait = _wait, Wait(place, _waits, grace, sys.exception())
     try:
         yield
     finally:

@@ -8,12 +8,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any, NoReturn
 
 import psutil
 
-from hvdtrain.runtime.errors import Explained, one_line
+from hvdtrain.runtime.errors import RUN_AGAIN, Explained, one_line
 from hvdtrain.runtime.watch.mailbox import Mailbox
 from hvdtrain.runtime.watch.roster import Roster
 
@@ -36,7 +35,8 @@ class Failure:
         self._ending, self._floor = threading.Lock(), threading.Lock()
         mailbox.serve("floor", lambda *_: self._floor.acquire(blocking=False))
         mailbox.serve("ending", self._follow)
-        sys.excepthook = self._on_uncaught_error
+        self.is_told_to_stop: Callable[[], bool] = bool
+        sys.excepthook = lambda _, error, trace: self.end_job_for(error.with_traceback(trace))
         if not faulthandler.is_enabled():
             faulthandler.enable(2, all_threads=False)
 
@@ -92,12 +92,14 @@ class Failure:
         _after(0, _flush)
         _end_children()
 
-    def _on_uncaught_error(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    def end_job_for(self, error: BaseException) -> NoReturn:
         origin = self._roster.name(self._mailbox.rank)
         if isinstance(error, Explained):
             self.end_job(f"{one_line(error)} ({origin})\n")
-        report = f"hvdtrain: {origin} failed:\n" + "".join(traceback.format_exception(kind, error, trace))
-        self.end_job(report, INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1)
+        report = f"hvdtrain: {origin} failed:\n" + "".join(traceback.format_exception(error))
+        # A scheduler's signal also ends the workers that a rank depends on.
+        status = RUN_AGAIN if self.is_told_to_stop() else 1
+        self.end_job(report, INTERRUPTED if isinstance(error, KeyboardInterrupt) else status)
 
 
 def _after(seconds: float, action: Callable[..., Any], *args: Any) -> None:

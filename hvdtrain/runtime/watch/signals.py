@@ -27,6 +27,13 @@ _INTERRUPT_SECONDS = 2.0
 _TICK_SECONDS = 0.05
 
 
+def spare_worker() -> None:
+    """Launchers signal a rank's workers too, which must last until it has saved. A pool ends its own by SIGTERM."""
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.SIG_IGN)
+
+
 class StopSignals:
     def __init__(self, watchdog: Watchdog | None, patience: float) -> None:
         """Without a `watchdog` the world is one rank. A run has `patience` seconds to reach a boundary."""
@@ -41,6 +48,7 @@ class StopSignals:
         self._bell.setblocking(False)
         self._taken: list[signal.Signals] = []
         if watchdog:
+            watchdog.failure.is_told_to_stop = lambda: self._cause is not None
             watchdog.mailbox.serve("stop", self._arrange)
             watchdog.mailbox.serve("hold", self._hold)
             watchdog.mailbox.serve("stop at", self._set_boundary)
@@ -62,6 +70,7 @@ class StopSignals:
             if signal.getsignal(number) == self._on_signal:
                 signal.signal(number, signal.SIG_DFL)
         signal.set_wakeup_fd(-1)
+        spare_worker()
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:

@@ -17,6 +17,9 @@ ADVICE = (
     "the chief's alone to hvdtrain.on_chief.\n"
 )
 
+# The name of those background threads whose stacks are of interest.
+SHOWN_THREAD = "hvdtrain-load"
+
 _ANSWER_SECONDS = 2.0
 _STACKS_SHOWN = 4
 
@@ -45,7 +48,7 @@ def _stacks() -> str:
         # An idle member of a thread pool stands in `_worker`.
         if frame is None or frame.f_code.co_name == "_worker":
             continue
-        if thread is threading.main_thread() or not thread.daemon:
+        if thread is threading.main_thread() or not thread.daemon or thread.name == SHOWN_THREAD:
             text += f"Thread {thread.name} (most recent call last):\n" + "".join(traceback.format_stack(frame))
     return text
 

@@ -30,10 +30,12 @@ class Watchdog:
         self._wait: arrivals.Wait | None = None
         self._waited = self._over_for = 0.0
         self._left: dict[int, arrivals.Counts] = {}
-        self._is_missed = False
+        self._is_missed = self._all_are_over = False
         self.mailbox.serve("left", self._left.__setitem__)
         self.mailbox.serve("waiting", self._tell_those_missed)
         self.mailbox.serve("missed", lambda *_: setattr(self, "_is_missed", True))
+        self.mailbox.serve("over", lambda *_: departure.script_is_over)
+        self.mailbox.serve("counts", lambda *_: arrivals.current_wait() and arrivals.counts())
         self.mailbox.serve("chief's work", lambda *_: arrivals.seconds_since_chiefs_work())
         self.mailbox.serve("whereabouts", lambda *_: stall.whereabouts())
 
@@ -66,7 +68,7 @@ class Watchdog:
             return
         self._over_for += passed
         status = self._departure.status
-        if self._is_missed or (status and self._over_for >= _EXIT_TOGETHER_SECONDS):
+        if self._is_missed or (status and self._over_for >= _EXIT_TOGETHER_SECONDS and not self._exits_with_all()):
             name = self.roster.name(self.mailbox.rank)
             report = f"hvdtrain: {name} exited while other ranks were still at work:\n{self._departure.describe()}"
             self.failure.end_job(report, status % 256 or 1)
@@ -74,9 +76,26 @@ class Watchdog:
             # A rank that is held up on its way out will not reach the last barrier, but has not missed it.
             self.mailbox.tell([0], "left", arrivals.counts() | {"end": 1})
 
-    def _tell_those_missed(self, _: int, counts: arrivals.Counts) -> None:
-        missed = [rank for rank, own in self._left.items() if arrivals.is_behind(own, counts)]
-        self.mailbox.tell(missed[:1], "missed")
+    def _exits_with_all(self) -> bool:
+        """Exit handlers may take their time."""
+        self._all_are_over = self._all_are_over or sum(self._ask_all("over")) == self.mailbox.size
+        return self._all_are_over
+
+    def _ask_all(self, kind: str) -> list[Any]:
+        return list(self.mailbox.ask(range(self.mailbox.size), kind, seconds=_ANSWER_SECONDS).values())
+
+    def _tell_those_missed(self, sender: int, counts: arrivals.Counts) -> None:
+        # A wait for a message has no count, but is in vain once everyone else has left.
+        is_last = not counts["end"] and len(self._left.keys() - {sender}) == self.mailbox.size - 1
+        missed = [rank for rank, own in self._left.items() if is_last or arrivals.is_behind(own, counts)]
+        self.mailbox.tell([rank for rank in missed if rank != sender][:1], "missed")
+
+    def _mind_error(self, wait: arrivals.Wait) -> None:
+        """A rank that fails, and makes a collective on its way out, waits for ranks that wait for it elsewhere."""
+        if isinstance(wait.error, Exception):
+            awaited = any(other and arrivals.is_behind(arrivals.counts(), other) for other in self._ask_all("counts"))
+            if awaited and wait == arrivals.current_wait():
+                self.failure.end_job_for(wait.error)
 
     def _mind_wait(self, passed: float) -> None:
         wait = arrivals.current_wait()
@@ -86,6 +105,7 @@ class Watchdog:
             return
         if self._waited // _QUIET_SECONDS > max(0.0, self._waited - passed) // _QUIET_SECONDS:
             self.mailbox.tell([0], "waiting", arrivals.counts())
+            self._mind_error(wait)
         if not self._limit or self._waited < self._limit + wait.grace:
             return
         since = self.mailbox.ask([0], "chief's work", seconds=_ANSWER_SECONDS).get(0, math.inf)

@@ -20,7 +20,7 @@ _LEAST_SHARED_MEMORY = 256 * 2**20
 
 @dataclass(frozen=True)
 class Machine:
-    """A version is None for what is absent. `loads` says whether MPI, TensorFlow, Keras and Horovod all do."""
+    """A version is None for what is absent. `loads` says whether `init` would get as far as the job."""
 
     host: str
     versions: dict[str, str | None]
@@ -35,6 +35,7 @@ class Machine:
 
 def examine() -> tuple[Machine, list[Problem]]:
     facts, failures = probe.run()
+    failures += _settings()
     record = build_record.read()
     versions = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
     machine = Machine(
@@ -48,7 +49,7 @@ def examine() -> tuple[Machine, list[Problem]]:
         shared_memory_bytes=_shared_memory(),
         loads=not failures,
     )
-    return machine, [*failures, *_unsupported(machine), *_settings(machine), *_hardware(machine)]
+    return machine, [*failures, *_unsupported(machine), *_launcher(machine), *_hardware(machine)]
 
 
 def _version(name: str) -> str | None:
@@ -70,11 +71,14 @@ def _unsupported(machine: Machine) -> Iterator[Problem]:
             yield Problem(f"{wanted.name} {version} is not supported", f"run `pip install '{wanted}'`")
 
 
-def _settings(machine: Machine) -> Iterator[Problem]:
+def _settings() -> Iterator[Problem]:
     try:
         environment.stall_seconds()
     except Explained as error:
         yield Problem.of(error)
+
+
+def _launcher(machine: Machine) -> Iterator[Problem]:
     if environment.launch() is None and (loaded := machine.versions["mpi"]):
         try:
             mpi_library.require_match(mpi_library.launcher(), loaded)

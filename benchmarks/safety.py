@@ -1,0 +1,53 @@
+"""What the drift check and checkpoints take of an MNIST run: hvdtrain run -np 2 python -m benchmarks.safety"""
+
+import statistics
+import tempfile
+import time
+from typing import Any
+
+import hvdtrain
+from benchmarks.stopwatch import PER_RANK, digits
+
+STEPS, CHECKPOINT_EVERY = 1500, 300
+
+
+def timed(owner: type, name: str) -> list[float]:
+    """The seconds that each call of this method takes from now on."""
+    plain, seconds = getattr(owner, name), []
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        started = time.perf_counter()
+        result = plain(*args, **kwargs)
+        seconds.append(time.perf_counter() - started)
+        return result
+
+    setattr(owner, name, method)
+    return seconds
+
+
+def main(run_dir: str) -> None:
+    world = hvdtrain.init(0)
+
+    from hvdtrain.training.checkpointer import Checkpointer
+    from hvdtrain.training.run_folder import RunFolder
+    from hvdtrain.workloads.mnist import train
+
+    checks, waits, writes = timed(Checkpointer, "check"), timed(Checkpointer, "save"), timed(RunFolder, "save")
+    model, batch_size = train.compiled_model(1e-3), PER_RANK * world.size
+    state = {"model": model, "optimizer": model.optimizer}
+    output: dict[str, Any] = {"run_dir": run_dir, "checkpoint_every": CHECKPOINT_EVERY, "verbose": 0}
+    loop = hvdtrain.Loop(digits(100 * batch_size), state=state, batch_size=batch_size, steps=STEPS, **output)
+    step, started = loop.step(train.step_for(model)), time.perf_counter()
+    for batch in loop:
+        step(batch)
+    elapsed = time.perf_counter() - started
+    if world.is_chief:
+        print(f"{STEPS} steps in {elapsed:.0f} s")
+        print(f"{len(checks)} drift checks of {1000 * statistics.median(checks):.0f} ms: {sum(checks) / elapsed:.2%}")
+        print(f"training waits {1000 * statistics.median(waits):.0f} ms for a checkpoint, with its drift check")
+        print(f"writing one takes {1000 * statistics.median(writes):.0f} ms")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(folder)

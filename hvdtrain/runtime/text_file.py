@@ -1,0 +1,16 @@
+"""Reading a text file however an editor saved it."""
+
+import codecs
+from pathlib import Path
+
+from hvdtrain.runtime.errors import InputError
+
+
+def read(path: Path, advice: str) -> str:
+    """`advice` is the fix for a file that cannot be opened."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; {advice}") from None
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if wide else "utf-8-sig", errors="replace").rstrip("\x1a")
