@@ -41,9 +41,9 @@ def _nonempty(batches: Iterable[Any]) -> Iterator[Ready]:
 class BatchStream:
     """A `tf.data.Dataset`, a `PyDataset`, or any iterable of batches."""
 
-    def __init__(self, data: Any, *, shuffle: bool, epoch: int | None = None) -> None:
+    def __init__(self, data: Any, *, shuffle: bool, training: bool, epoch: int | None) -> None:
         """`epoch` is the number of batches in an epoch, if that is not a whole pass."""
-        self._data, self._shuffle, self._epoch = data, shuffle, epoch
+        self._data, self._shuffle, self._training, self._epoch = data, shuffle, training, epoch
         self._by_index = isinstance(data, keras.utils.PyDataset)
         self.repeatable = not isinstance(data, Iterator)
         self._passes = 0
@@ -54,9 +54,12 @@ class BatchStream:
         _owed.pop(id(self._data), int)()
         if cursor.peek:
             return self._peek(keep=cursor.peek == "keep")
-        missed, resuming = range(self._passes, cursor.passes), self._passes == 0
+        missed, is_first = range(self._passes, cursor.passes), self._passes == 0
         self._passes = max(self._passes, cursor.passes) + 1
-        cursor = cursor if resuming else dataclasses.replace(cursor, mark=None)
+        cursor = cursor if is_first else dataclasses.replace(cursor, mark=None)
+        if is_first and self._by_index and self._training:
+            # As Keras does, before the first epoch.
+            self._data.on_epoch_end()
         return (self._read_by_index if self._by_index else self._read_in_turn)(cursor, missed)
 
     def skip(self, cursor: Cursor) -> None:

@@ -40,6 +40,8 @@ class FolderLock:
                     "wait for it to end, or choose another run folder"
                 )
             first = first or beat
+            if waited > _LEASE_SECONDS:
+                self._remove_if_empty()
             if waited > 3 * _HEARTBEAT_SECONDS and not told:
                 told = True
                 notices.say(
@@ -57,6 +59,12 @@ class FolderLock:
                 f"cannot write to {self._folder}: {error.strerror}; mend that, or choose another run folder"
             ) from None
         return True
+
+    def _remove_if_empty(self) -> None:
+        """A crash or a full disk can leave it so, and filelock would then take it as held for ever."""
+        with contextlib.suppress(OSError):
+            if self._path.stat().st_size == 0:
+                self._path.unlink()
 
     def _heartbeat(self) -> int | None:
         # Only opening a file makes NFS fetch its time afresh.

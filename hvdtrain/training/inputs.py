@@ -1,5 +1,6 @@
 """Telling the kinds of input apart, and making a feed of each."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
@@ -87,12 +88,13 @@ class Reading:
         if part or self.sampler:
             option = "a sampler" if self.sampler else "validation_split"
             raise InputError(f"{option} needs examples that can be indexed; pass arrays or a source")
+        stream = functools.partial(
+            BatchStream, shuffle=self.shuffle, training=self.training, epoch=self.steps_per_epoch
+        )
         if isinstance(x, keras.utils.PyDataset | Iterable) and not isinstance(x, str):
-            return GlobalBatchFeed(BatchStream(x, shuffle=self.shuffle, epoch=self.steps_per_epoch), self.transform)
+            return GlobalBatchFeed(stream(x), self.transform)
         if callable(x):
-            return ShardFeed(
-                BatchStream(x(world.current()), shuffle=self.shuffle, epoch=self.steps_per_epoch), self.transform
-            )
+            return ShardFeed(stream(x(world.current())), self.transform)
         raise InputError(
             f"a {type(x).__name__} is not data; pass arrays, a source, a dataset, or a function that returns one"
         )

@@ -1,6 +1,5 @@
 """Reading ahead of the step, on a thread."""
 
-import sys
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent import futures
@@ -11,8 +10,8 @@ from hvdtrain.training.loaders import Loaders
 T = TypeVar("T")
 
 _END: Any = object()
-# For an item that is being made, but that nobody needs any more.
-_CLOSING_SECONDS, _AFTER_AN_ERROR = 10.0, 2.0
+# For an item that is being made, but that nobody needs any more. The report of an error waits this long too.
+_CLOSING_SECONDS = 3.0
 
 
 def ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
@@ -24,11 +23,4 @@ def ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
             pending.append(thread.submit(next, items, _END))
             yield item
     finally:
-        futures.wait([future for future in reversed(pending) if not future.cancel()], _patience())
-
-
-def _patience() -> float:
-    error = sys.exception()
-    while isinstance(error, GeneratorExit):
-        error = error.__context__
-    return _AFTER_AN_ERROR if error else _CLOSING_SECONDS
+        futures.wait([future for future in reversed(pending) if not future.cancel()], _CLOSING_SECONDS)

@@ -115,3 +115,8 @@ class Ranks:
 def on(*sizes):
     """Run a test on these numbers of ranks only, not on 1, 2 and 3."""
     return pytest.mark.parametrize("ranks", sizes, indirect=True, ids=lambda size: f"{size}ranks")
+
+
+def slow(*values):
+    """A case for `make long` only."""
+    return pytest.param(*values, marks=pytest.mark.long)

@@ -8,7 +8,7 @@ from keras import layers
 
 import hvdtrain
 from tests.harness.models import assert_all_close, assert_close, compiled, seeded
-from tests.harness.ranks import on
+from tests.harness.ranks import on, slow
 
 
 def noisy_model():
@@ -28,11 +28,23 @@ def train_noisy(world, **options):
 
 
 @on(3)
-@pytest.mark.parametrize("options", [{}, {"jit_compile": True}, {"run_eagerly": True}], ids=["graph", "xla", "eager"])
+@pytest.mark.parametrize(
+    "options", [{}, {"jit_compile": True}, slow({"run_eagerly": True})], ids=["graph", "xla", "eager"]
+)
 def test_shuffling_and_random_layers_give_the_one_rank_result(ranks, one_rank, options):
     reply = ranks.observe(train_noisy, **options)
     assert_all_close(reply.values, one_rank(train_noisy, **options))
     assert reply.warnings == []
+
+
+@on(2)
+def test_spatial_dropout_follows_the_only_example_of_an_eager_step(ranks, one_rank):
+    def masks(world):
+        loop, layer = hvdtrain.Loop(np.ones((2, 1, 64)), state={}, steps=1, verbose=0), layers.SpatialDropout1D(0.5)
+        step = loop.step(lambda batch: {"mask": layer(batch.data, training=True)}, eager=True)
+        return [np.concatenate(world.comm.allgather(step(batch)["mask"].numpy())) for batch in loop]
+
+    assert_all_close(ranks.run(masks), one_rank(masks))
 
 
 def draws(world, draw, steps=2):

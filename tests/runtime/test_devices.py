@@ -10,7 +10,7 @@ import tensorflow as tf
 from hvdtrain.runtime import cores
 from tests.harness import portable_script, processes
 from tests.harness.jobs import Job
-from tests.harness.ranks import on
+from tests.harness.ranks import on, slow
 
 pytestmark = pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="needs a machine with no GPU")
 two_cores = pytest.mark.skipif(not 2 <= len(os.sched_getaffinity(0)) == cores.usable_count(), reason="needs two cores")
@@ -44,7 +44,7 @@ TRAIN_THERE = """
 """
 
 
-@pytest.mark.parametrize(("count", "share", "taken"), [(2, "", [0, 1]), (1, "1", [0, 0])], ids=["own", "shared"])
+@pytest.mark.parametrize(("count", "share", "taken"), [(2, "", [0, 1]), slow(1, "1", [0, 0])], ids=["own", "shared"])
 def test_ranks_train_on_the_devices_that_they_took(tmp_path, count, share, taken):
     with Job.of(TRAIN_THERE, tmp_path, prelude=WITH_GPUS.format(count=count), HVDTRAIN_SHARE_GPUS=share) as job:
         assert job.finish() == 0, job.output
@@ -54,6 +54,7 @@ def test_ranks_train_on_the_devices_that_they_took(tmp_path, count, share, taken
         portable_script.assert_is_plain_keras(weights)
 
 
+@pytest.mark.long
 def test_two_ranks_on_one_gpu_are_refused(tmp_path):
     with Job.of("", tmp_path, prelude=WITH_GPUS.format(count=1), HVDTRAIN_SHARE_GPUS="") as job:
         assert job.finish() == 1

@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from tests.harness.jobs import Job
+from tests.harness.ranks import slow
 
 HOST = socket.gethostname()
 PROMISED_SECONDS = 10
@@ -35,6 +36,7 @@ def test_error_on_two_ranks_is_one_traceback_while_the_chief_sleeps(tmp_path):
     assert "KeyError: 'the fault'" in job.output
 
 
+@pytest.mark.long
 def test_error_in_a_step_does_not_wait_for_a_stuck_loader(tmp_path):
     source = """
         class Source:
@@ -110,7 +112,7 @@ def test_killed_rank_takes_the_job_and_its_own_children_with_it(tmp_path):
     assert f"rank 0 of 2 on {HOST} was killed" in job.output
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)], ids=["ctrl-c", "kill"])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), slow(signal.SIGKILL, -9)], ids=["ctrl-c", "kill"])
 def test_signal_to_the_command_stops_all_ranks(tmp_path, number, status):
     with Job.of("fit(mark)", tmp_path) as job:
         job.wait_for_mark()
@@ -118,6 +120,7 @@ def test_signal_to_the_command_stops_all_ranks(tmp_path, number, status):
         assert job.finish(PROMISED_SECONDS) == status
 
 
+@pytest.mark.long
 def test_ctrl_c_reaches_a_rank_that_is_blocked_in_a_collective(tmp_path):
     source = """
         import threading

@@ -67,6 +67,7 @@ def test_second_init_returns_the_same_world_and_refuses_another_seed(ranks):
     assert ranks.error(lambda world: setattr(world, "rank", 5)).startswith("FrozenInstanceError")
 
 
+@pytest.mark.long
 def test_resumed_run_without_a_seed_takes_the_checkpoints(tmp_path):
     source = """
         import hvdtrain

@@ -63,12 +63,14 @@ def test_stuck_loader_shows_in_the_report(tmp_path):
     assert "in __getitem__" in output
 
 
+@pytest.mark.long
 def test_frozen_chief_is_reported_by_another_rank(tmp_path):
     output = stalled("fit(lambda: world.is_chief and (mark(), os.kill(os.getpid(), signal.SIGSTOP)))", tmp_path)
     assert "rank 0 did not arrive" in output
     assert "stopped by a signal" in output
 
 
+@pytest.mark.long
 def test_ranks_in_different_collectives_are_told_so(tmp_path):
     output = stalled("mark()\nworld.comm.barrier() if world.rank else hvdtrain.on_chief(int)", tmp_path)
     assert "all ranks wait, rank 0 at on_chief and rank 1 at comm.barrier" in output
@@ -87,6 +89,7 @@ def test_slow_work_is_no_stall_until_a_rank_is_stuck_at_the_end(tmp_path):
     assert "rank 1 did not arrive at the end of the script" in stalled(source, tmp_path)
 
 
+@pytest.mark.long
 def test_limit_of_zero_lets_the_chief_work_on_after_the_others_have_left(tmp_path):
     with Job.of("time.sleep(5) if world.is_chief else sys.exit(0)", tmp_path, HVDTRAIN_STALL_SECONDS=0) as job:
         assert (job.finish(), job.output) == (0, "")

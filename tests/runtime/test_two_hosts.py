@@ -50,6 +50,7 @@ def test_rank_that_is_killed_on_the_other_host_ends_the_job(tmp_path):
     assert "second" in job.output
 
 
+@pytest.mark.long
 def test_doctor_sees_both_hosts():
     result = processes.succeed([TWO_HOSTS, *HVDTRAIN, "run", "-H", "first,second", "hvdtrain", "doctor", "--json"])
     report = json.loads(result.stdout)

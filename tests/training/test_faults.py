@@ -8,6 +8,7 @@ import pytest
 
 from hvdtrain.training.checkpoint import Checkpoint
 from tests.harness.jobs import Job
+from tests.harness.ranks import slow
 from tests.harness.runs import checkpoint_steps, lines
 
 STEPS_AN_EPOCH = 7
@@ -64,7 +65,7 @@ def finish(source, folder, ranks):
     return weights, lines(folder / "run"), (folder / "run/log.csv").read_text()
 
 
-@pytest.mark.parametrize(("kills", "ranks"), [(3, 2), pytest.param(50, 3, marks=pytest.mark.long)])
+@pytest.mark.parametrize(("kills", "ranks"), [(3, 2), slow(50, 3)])
 def test_killed_again_and_again_a_run_ends_as_an_uninterrupted_one(tmp_path, kills, ranks):
     rng, source = random.Random(0), SOURCE.format(epochs=4 * kills + 1)
     cut, whole = tmp_path / "cut", tmp_path / "whole"

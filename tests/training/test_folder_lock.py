@@ -72,7 +72,8 @@ def test_holder_that_was_suspended_and_replaced_may_write_no_more(tmp_path, hold
 
 
 @pytest.mark.parametrize("content", [b"", b"\x00\x00\x00"])
-def test_lock_that_a_crash_left_unreadable_gives_way(tmp_path, content):
+def test_lock_that_a_crash_left_unreadable_gives_way(tmp_path, monkeypatch, content):
+    monkeypatch.setattr(folder_lock, "_LEASE_SECONDS", 2 * LEASE)
     (tmp_path / "lock").write_bytes(content)
     os.utime(tmp_path / "lock", (time.time() - 60,) * 2)
     lock = FolderLock(tmp_path)

@@ -11,7 +11,7 @@ import tensorflow as tf
 import hvdtrain
 from hvdtrain.training import sampler
 from tests.harness.models import assert_all_close, compiled, mlp, regression, seeded, sequences
-from tests.harness.ranks import on
+from tests.harness.ranks import on, slow
 
 X, Y = regression()
 
@@ -78,7 +78,7 @@ def plain_keras():
     return use((keras.Model.fit, keras.Model.evaluate, keras.Model.predict), X, Y)
 
 
-@on(1, 3)
+@on(slow(1), 3)
 @pytest.mark.parametrize("kind", INPUTS)
 def test_fit_evaluate_and_predict_give_the_one_process_result(ranks, kind, tmp_path):
     def on_rank(world):

@@ -126,8 +126,9 @@ def averaged():
     return network(optimizer=keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5))
 
 
-@on(3)
-@pytest.mark.parametrize("build", [scaled_and_accumulated, batch_norm, wide, averaged])
+@pytest.mark.parametrize(
+    ("ranks", "build"), [(2, scaled_and_accumulated), (2, batch_norm), (3, wide), (2, averaged)], indirect=["ranks"]
+)
 def test_on_the_same_ranks_a_run_continues_bit_for_bit(ranks, tmp_path, build):
     def more():
         return [callbacks.SwapEMAWeights(swap_on_epoch=True)] if build is averaged else []

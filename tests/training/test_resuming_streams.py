@@ -10,7 +10,7 @@ import tensorflow as tf
 import hvdtrain
 from hvdtrain.training import batch_streams, stages
 from tests.harness.models import assert_all_close, regression
-from tests.harness.ranks import on
+from tests.harness.ranks import on, slow
 from tests.harness.runs import Crash, network
 
 X, Y = regression(24)
@@ -75,8 +75,11 @@ def fit(world, folder, make, calls, crash_after=-1):
     return model.get_weights(), histories
 
 
+QUICK = ("shuffle and a callback", "random layer", "py_dataset and a callback", "generator")
+
+
 @on(2)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case if case in QUICK else slow(case) for case in CASES])
 def test_run_continues_bit_for_bit(ranks, tmp_path, case):
     calls = 1 if "validation" in case else 2
     expected = ranks.run(fit, tmp_path / "whole", CASES[case], calls)[0]

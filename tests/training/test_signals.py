@@ -12,7 +12,7 @@ import hvdtrain
 from tests.harness import processes
 from tests.harness.jobs import PRELUDE, Job
 from tests.harness.models import assert_all_close
-from tests.harness.ranks import on
+from tests.harness.ranks import on, slow
 from tests.harness.runs import checkpoint_steps, lines, loop, train
 
 
@@ -116,7 +116,7 @@ def test_signal_reaches_ranks_inside_a_wrapper_and_spares_their_workers(tmp_path
     assert (job.output.count("alive"), checkpoint_steps(tmp_path / "run")) == (2, [3]), job.output
 
 
-@pytest.mark.parametrize("through", ["python", "mpirun"])
+@pytest.mark.parametrize("through", ["python", slow("mpirun")])
 def test_signal_outside_training_ends_the_job_with_75(tmp_path, through):
     source = "world.is_chief and os.kill(os.getpid(), signal.SIGTERM)\ntime.sleep(600)"
     with Job.of(source, tmp_path, through=through) as job:

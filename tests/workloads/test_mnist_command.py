@@ -12,6 +12,7 @@ from hvdtrain.workloads.mnist.model import build_model
 from hvdtrain.workloads.mnist.settings import MnistSettings
 from tests.harness import digits, processes
 from tests.harness.processes import HVDTRAIN
+from tests.harness.ranks import slow
 from tests.harness.runs import checkpoint_steps
 
 
@@ -25,7 +26,7 @@ def test_model_and_defaults_are_the_published_ones():
     assert build_model().count_params() == 3_274_634
 
 
-@pytest.mark.parametrize("batch_size", [128, pytest.param(MnistSettings.batch_size, marks=pytest.mark.long)])
+@pytest.mark.parametrize("batch_size", [128, slow(MnistSettings.batch_size)])
 def test_first_20_losses_agree_on_1_2_and_3_ranks(tmp_path, mnist_folder, batch_size):
     for ranks in (1, 2, 3):
         options = [
@@ -101,6 +102,7 @@ def test_truncated_file_is_one_line_and_no_run(tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.long
 def test_sweep_script_trains_and_plots(tmp_path):
     command = [processes.ROOT / "jobs/mnist_sweep.sh", "--data", digits.write(tmp_path / "some digits"), "--steps", 2]
     processes.succeed(command, cwd=tmp_path, RANKS="1", BATCH_SIZES="16")
