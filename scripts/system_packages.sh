@@ -8,7 +8,7 @@ declare -A sets=(
     [mpi]="openmpi-bin"
     [mpi-headers]="libopenmpi-dev"
     [ssh]="openssh-client openssh-server"
-    [tests]="git iproute2"
+    [tests]="git iproute2 procps"
     [slurm]="iproute2 libpmix-dev munge slurm-wlm"
 )
 
