@@ -92,7 +92,7 @@ class Watchdog:
 
     def _mind_error(self, wait: arrivals.Wait) -> None:
         """A rank that fails, and makes a collective on its way out, waits for ranks that wait for it elsewhere."""
-        if isinstance(wait.error, Exception):
+        if isinstance(wait.error, Exception) and self._waited >= _EXIT_TOGETHER_SECONDS:
             awaited = any(other and arrivals.is_behind(arrivals.counts(), other) for other in self._ask_all("counts"))
             if awaited and wait == arrivals.current_wait():
                 self.failure.end_job_for(wait.error)
