@@ -22,6 +22,7 @@ def test_custom_loop_example_learns(tmp_path):
     assert last_record("custom_loop", tmp_path)["sample_mean"] == pytest.approx(2.0, abs=0.5)
 
 
+@pytest.mark.long
 def test_resnet50_example_trains_from_shards_in_mixed_precision(tmp_path):
     images, labels = (digits.arrays()[key][::25] for key in ("x_train", "y_train"))
     pictures = (tf.io.encode_jpeg(image[: 20 + i % 8, :, None]).numpy() for i, image in enumerate(images))

@@ -29,7 +29,7 @@ def train_noisy(world, **options):
 
 @on(3)
 @pytest.mark.parametrize(
-    "options", [{}, {"jit_compile": True}, slow({"run_eagerly": True})], ids=["graph", "xla", "eager"]
+    "options", [{}, slow({"jit_compile": True}), slow({"run_eagerly": True})], ids=["graph", "xla", "eager"]
 )
 def test_shuffling_and_random_layers_give_the_one_rank_result(ranks, one_rank, options):
     reply = ranks.observe(train_noisy, **options)

@@ -135,6 +135,7 @@ def test_ctrl_c_reaches_a_rank_that_is_blocked_in_a_collective(tmp_path):
     assert f"rank 1 of 2 on {HOST} was interrupted" in job.output
 
 
+@pytest.mark.long
 def test_ranks_that_exit_together_keep_their_status_and_children_are_no_ranks(tmp_path):
     prelude = """\
 import atexit, multiprocessing, os, sys, time

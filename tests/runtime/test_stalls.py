@@ -44,6 +44,7 @@ def test_stuck_ranks_are_named_with_their_stacks(tmp_path):
     assert "in holding_the_lock" in second
 
 
+@pytest.mark.long
 def test_stuck_loader_shows_in_the_report(tmp_path):
     source = """
         class Source:

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 import hvdtrain
 from tests.harness.models import assert_all_close, classes, compiled, mlp, regression, seeded
-from tests.harness.ranks import on
+from tests.harness.ranks import on, slow
 
 
 @on(2)
@@ -20,6 +20,7 @@ def test_100_right_on_one_rank_and_10_wrong_on_another_is_0_909(ranks):
     assert ranks.run(score) == pytest.approx([100 / 110] * 2)
 
 
+@on(slow(1), 2, slow(3))
 @pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
 def test_metrics_that_are_not_means_equal_one_process(ranks, jit_compile):
     def score(evaluate):

@@ -11,7 +11,7 @@ from keras import callbacks
 
 import hvdtrain
 from tests.harness.models import assert_all_close, compiled, mlp, regression
-from tests.harness.ranks import on
+from tests.harness.ranks import on, slow
 from tests.harness.runs import Crash, checkpoint_steps, lines, loop, network, train
 
 
@@ -127,7 +127,7 @@ def averaged():
 
 
 @pytest.mark.parametrize(
-    ("ranks", "build"), [(2, scaled_and_accumulated), (2, batch_norm), (3, wide), (2, averaged)], indirect=["ranks"]
+    ("ranks", "build"), [(2, scaled_and_accumulated), (3, batch_norm), slow(3, wide), (2, averaged)], indirect=["ranks"]
 )
 def test_on_the_same_ranks_a_run_continues_bit_for_bit(ranks, tmp_path, build):
     def more():

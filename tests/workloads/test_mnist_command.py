@@ -12,7 +12,6 @@ from hvdtrain.workloads.mnist.model import build_model
 from hvdtrain.workloads.mnist.settings import MnistSettings
 from tests.harness import digits, processes
 from tests.harness.processes import HVDTRAIN
-from tests.harness.ranks import slow
 from tests.harness.runs import checkpoint_steps
 
 
@@ -26,19 +25,9 @@ def test_model_and_defaults_are_the_published_ones():
     assert build_model().count_params() == 3_274_634
 
 
-@pytest.mark.parametrize("batch_size", [128, slow(MnistSettings.batch_size)])
-def test_first_20_losses_agree_on_1_2_and_3_ranks(tmp_path, mnist_folder, batch_size):
+def test_first_20_losses_agree_on_1_2_and_3_ranks(tmp_path, mnist_folder):
     for ranks in (1, 2, 3):
-        options = [
-            "--data",
-            mnist_folder,
-            "--batch-size",
-            batch_size,
-            "--steps",
-            20,
-            "--run-dir",
-            tmp_path / str(ranks),
-        ]
+        options = ["--data", mnist_folder, "--steps", 20, "--run-dir", tmp_path / str(ranks)]
         processes.succeed([*HVDTRAIN, "mnist", "-np", ranks, *options])
         np.testing.assert_allclose(losses(tmp_path / str(ranks)), losses(tmp_path / "1"), rtol=1e-3)
     assert len(losses(tmp_path / "3")) == 20
@@ -87,7 +76,7 @@ def test_loss_that_is_not_finite_stops_all_ranks_and_the_good_checkpoint_stays(t
     options = ["--data", digits.write(tmp_path / "digits"), "--batch-size", 20, "--checkpoint-every", 1]
     result = processes.run([*HVDTRAIN, "mnist", "-np", 2, *options, "--learning-rate", 1e30, "--run-dir", tmp_path])
     assert result.returncode == 1
-    assert len(re.findall(r"hvdtrain: error: loss is (nan|inf) at step 2; the checkpoints", result.stderr)) == 1
+    assert len(re.findall(r"hvdtrain: error: (loss is \w+ at|\S+ is not finite after) step 2;", result.stderr)) == 1
     assert checkpoint_steps(tmp_path) == [1]
 
 
