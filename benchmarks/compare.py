@@ -10,7 +10,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.stopwatch import MARK, PER_RANK, TIMED
+from benchmarks.stopwatch import MARK, PER_RANK, TIMED, WARM_UP
 
 RANKS = 2
 ROOT = Path(__file__).parents[1]
@@ -29,7 +29,8 @@ class Contender:
     command: list[str]
     variables: dict[str, str] = field(default_factory=dict)
 
-    def milliseconds(self) -> float:
+    def milliseconds(self) -> tuple[float, float]:
+        """A step's, on the slower rank: over the whole run, and in its quickest stretch."""
         inherited = {name: value for name, value in os.environ.items() if name not in TWO_SETTINGS}
         result = subprocess.run(
             self.command, cwd=ROOT, env=inherited | self.variables, capture_output=True, text=True, timeout=900
@@ -39,7 +40,7 @@ class Contender:
             raise SystemExit(f"{self.name} failed:\n{result.stdout}{result.stderr}")
         if len({report["weights"] for report in reports}) > 1:
             raise SystemExit(f"the replicas of {self.name} ended with different weights")
-        return float(max(report["ms"] for report in reports))
+        return max(report["ms"] for report in reports), max(report["quickest"] for report in reports)
 
 
 def contenders() -> list[Contender]:
@@ -73,18 +74,24 @@ def main() -> None:
     rounds = parser.parse_args().rounds
     prepare_peer()
     entrants = contenders()
-    times: dict[str, list[float]] = {contender.name: [] for contender in entrants}
+    times: dict[str, list[tuple[float, float]]] = {contender.name: [] for contender in entrants}
     for number in range(rounds):
         # Each round starts one further on, so that nobody always follows the same neighbour.
         for contender in entrants[number % len(entrants) :] + entrants[: number % len(entrants)]:
             times[contender.name].append(contender.milliseconds())
-            print(f"round {number + 1}: {contender.name}: {times[contender.name][-1]:.1f} ms", file=sys.stderr)
-    limit = statistics.median(times[entrants[0].name])
+            print(f"round {number + 1}: {contender.name}: {times[contender.name][-1][0]:.1f} ms", file=sys.stderr)
     print(f"{RANKS} ranks, {PER_RANK} examples each; {rounds} rounds of {TIMED} steps\n")
-    print("| step | median ms | range | of the limit |\n| --- | --- | --- | --- |")
+    print(f"| step | median ms | range | of the limit | quickest {WARM_UP} steps, ms | of the limit |")
+    print("| --- " * 6 + "|")
+    limit = times[entrants[0].name]
     for name, own in times.items():
-        median = statistics.median(own)
-        print(f"| {name} | {median:.1f} | {min(own):.1f} to {max(own):.1f} | {limit / median:.0%} |")
+        whole = [run[0] for run in own]
+        median, quickest = statistics.median(whole), min(run[1] for run in own)
+        print(
+            f"| {name} | {median:.1f} | {min(whole):.1f} to {max(whole):.1f} "
+            f"| {statistics.median(run[0] for run in limit) / median:.0%} "
+            f"| {quickest:.1f} | {min(run[1] for run in limit) / quickest:.0%} |"
+        )
 
 
 if __name__ == "__main__":

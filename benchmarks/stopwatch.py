@@ -1,5 +1,6 @@
 """What every contender shares: the data, the number of steps, and the way to report."""
 
+import itertools
 import json
 import sys
 import time
@@ -33,5 +34,8 @@ class Stopwatch:
     def report(self, weights: Sequence[np.ndarray]) -> None:
         assert len(self._ticks) == STEPS
         milliseconds = 1000 * (self._ticks[-1] - self._ticks[WARM_UP - 1]) / TIMED
+        # Other tenants of a shared host only ever add time, so the quickest stretch is the least disturbed.
+        marks = self._ticks[WARM_UP - 1 :: WARM_UP]
+        quickest = 1000 * min(end - start for start, end in itertools.pairwise(marks)) / WARM_UP
         checksum = zlib.crc32(b"".join(weight.tobytes() for weight in weights))
-        sys.stdout.write(MARK + json.dumps({"ms": milliseconds, "weights": checksum}) + "\n")
+        sys.stdout.write(MARK + json.dumps({"ms": milliseconds, "quickest": quickest, "weights": checksum}) + "\n")
