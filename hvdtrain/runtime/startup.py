@@ -64,8 +64,7 @@ def start(seed: int | None, *, alone: bool = False) -> World:
         from hvdtrain.runtime import devices
 
     mpi_library.require_one(mpi_files)
-    if keras.backend.backend() != "tensorflow":
-        raise SetupError(f"Keras runs on {keras.backend.backend()}; set KERAS_BACKEND=tensorflow")
+    require_tensorflow_backend()
     with control.meeting("the end of init", grace):
         with startup_noise.filtered(speak=everyone.Get_rank() == 0):
             device, slowing = devices.claim(mpi.COMM_WORLD, node)
@@ -89,6 +88,13 @@ def start(seed: int | None, *, alone: bool = False) -> World:
         notices.warn(str(problem))
     _warn_of_lost_speed(place, hvd, onednn_too_late=too_late)
     return place
+
+
+def require_tensorflow_backend() -> None:
+    import keras
+
+    if keras.backend.backend() != "tensorflow":
+        raise SetupError(f"Keras runs on {keras.backend.backend()}; set KERAS_BACKEND=tensorflow")
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from hvdtrain.runtime import build_record, environment, mpi_library
-from hvdtrain.runtime.errors import Explained, Problem, SetupError
+from hvdtrain.runtime import build_record, environment, mpi_library, startup
+from hvdtrain.runtime.errors import Explained, Problem
 
 Facts = dict[str, Any]
 
@@ -28,10 +28,7 @@ def _tensorflow(_: Facts) -> Facts:
 
 
 def _keras(_: Facts) -> Facts:
-    import keras
-
-    if keras.backend.backend() != "tensorflow":
-        raise SetupError(f"Keras runs on {keras.backend.backend()}; set KERAS_BACKEND=tensorflow")
+    startup.require_tensorflow_backend()
     return {}
 
 
