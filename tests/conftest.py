@@ -32,11 +32,21 @@ def job_of():
 
 
 @pytest.fixture(scope="session")
-def mnist_folder():
-    folder = processes.ROOT.parent / "shared" / "data" / "mnist"
-    if not folder.is_dir():
-        pytest.skip(f"the MNIST files are not in {folder}")
-    return folder
+def real_data():
+    """The folder of a real data set, by its name. Without it, the test is skipped."""
+
+    def find(name):
+        folder = processes.ROOT.parent / "shared" / "data" / name
+        if not folder.is_dir():
+            pytest.skip(f"the {name} files are not in {folder}")
+        return folder
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def mnist_folder(real_data):
+    return real_data("mnist")
 
 
 @pytest.fixture(scope="session")

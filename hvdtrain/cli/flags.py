@@ -4,9 +4,12 @@ import argparse
 import dataclasses
 import typing
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
-T = TypeVar("T")
+from hvdtrain.workloads.settings import Settings, flag_of
+
+_METAVARS = {Path: "PATH", int: "N", float: "X"}
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,13 +25,28 @@ class Parser(argparse.ArgumentParser):
             if name.startswith("--"):
                 self._option_string_actions["--" + name[2:].replace("-", "_")] = action
 
+    def commands(self) -> Any:
+        return self.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}; see {self.prog} --help\n")
+
+
+def command(commands: Any, name: str, job: str, **defaults: Any) -> Parser:
+    added: Parser = commands.add_parser(name, help=job, description=job[0].upper() + job[1:] + ".")
+    added.set_defaults(**defaults)
+    return added
 
 
 def path(text: str) -> Path:
     # A shell leaves the tilde of --data=~/mnist as it is.
     return Path(text).expanduser()
+
+
+def truth(text: str) -> bool:
+    if text.lower() not in _TRUTHS:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither yes nor no")
+    return _TRUTHS[text.lower()]
 
 
 def rank_count(text: str) -> int:
@@ -37,19 +55,28 @@ def rank_count(text: str) -> int:
     return int(text)
 
 
-def add_settings(parser: Parser, settings: Any) -> None:
+def add_settings(parser: Parser, settings: type[Settings]) -> None:
     hints = typing.get_type_hints(settings)
     for field in dataclasses.fields(settings):
-        kind = next(iter(typing.get_args(hints[field.name])), hints[field.name])
-        default = "" if field.default is None else f" (default: {field.default})"
+        kind, about = next(iter(typing.get_args(hints[field.name])), hints[field.name]), field.metadata
+        required = field.default is dataclasses.MISSING
+        options: dict[str, Any] = {
+            "type": path if kind is Path else kind,
+            "metavar": "{" + ",".join(about["choices"]) + "}" if about["choices"] else _METAVARS.get(kind),
+        }
+        if kind is bool:
+            # Some originals' users write `--verbose True`.
+            options = {"type": truth, "nargs": "?", "const": True, "metavar": "yes|no"}
+        default = "" if required or field.default is None or kind is bool else f" (default: {field.default})"
         parser.flag(
-            "--" + field.name.replace("_", "-"),
-            type=path if kind is Path else kind,
-            default=field.default,
-            metavar={Path: "PATH", int: "N", float: "X"}.get(kind),
-            help=field.metadata["help"] + default,
+            *(flag_of(name) for name in (field.name, about["alias"]) if name),
+            default=argparse.SUPPRESS,
+            required=required,
+            help=about["help"] + default,
+            **options,
         )
 
 
-def read_settings(arguments: argparse.Namespace, settings: type[T]) -> T:
-    return settings(**{name: getattr(arguments, name) for name in typing.get_type_hints(settings)})
+def read_settings(arguments: argparse.Namespace, settings: type[Settings]) -> Any:
+    names = [field.name for field in dataclasses.fields(settings)]
+    return settings.of({name: getattr(arguments, name) for name in names if hasattr(arguments, name)})

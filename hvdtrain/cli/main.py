@@ -1,18 +1,15 @@
 """The `hvdtrain` command. Each command imports what it needs only when it runs."""
 
 import argparse
-import importlib
+import functools
 import importlib.metadata
 import sys
 from collections.abc import Sequence
-from typing import Any
 
-import hvdtrain
-from hvdtrain.cli import flags
+from hvdtrain.cli import flags, workloads
 from hvdtrain.runtime import environment, horovod_build, hosts, launch, mpi_start
 from hvdtrain.runtime.errors import Explained, InputError, one_line
 from hvdtrain.runtime.watch import guard
-from hvdtrain.workloads.mnist.settings import MnistSettings
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,22 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> flags.Parser:
     parser = flags.Parser(prog="hvdtrain", description="Data-parallel training for TensorFlow and Keras 3.")
     parser.flag("--version", action="version", version=f"hvdtrain {importlib.metadata.version('hvdtrain')}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-
-    def command(name: str, job: str, **defaults: Any) -> flags.Parser:
-        added = commands.add_parser(name, help=job, description=job[0].upper() + job[1:] + ".")
-        added.set_defaults(**defaults)
-        return added
-
-    mnist = command(
-        "mnist",
-        "train a convolutional network on MNIST",
-        handler=_train,
-        settings=MnistSettings,
-        workload="mnist",
-    )
-    mnist.flag("-np", "--num-gpus", dest="ranks", type=flags.rank_count, metavar="N", help="the number of ranks")
-    flags.add_settings(mnist, MnistSettings)
+    commands = parser.commands()
+    workloads.add_commands(commands)
+    command = functools.partial(flags.command, commands)
 
     run = command("run", "start a Python script, or a command, on several ranks", handler=_run)
     run.flag("-np", dest="ranks", type=flags.rank_count, metavar="N", help="the number of ranks (default: all slots)")
@@ -72,19 +56,6 @@ def _parser() -> flags.Parser:
     transport.add_argument("--cpu", action="store_const", const=False, dest="gpu", help="build with MPI only")
     setup.flag("--source", type=flags.path, metavar="PATH", help="Horovod's source package, in place of a download")
     return parser
-
-
-def _train(arguments: argparse.Namespace) -> None:
-    settings = flags.read_settings(arguments, arguments.settings)
-    if environment.launch() is None and (arguments.ranks or 1) > 1:
-        # A fault found here is one line at once. In a rank it comes later, under the launcher's banners.
-        importlib.import_module(f"hvdtrain.workloads.{arguments.workload}.data").check(settings)
-        launch.run(arguments.ranks, [sys.executable, "-m", "hvdtrain", *arguments.words])
-    # Before the workload is imported, and TensorFlow with it.
-    size = hvdtrain.init(settings.seed).size
-    if arguments.ranks not in (None, size):
-        raise InputError(f"-np is {arguments.ranks}, but the launcher started {size} ranks; leave out -np")
-    importlib.import_module(f"hvdtrain.workloads.{arguments.workload}.train").train(settings)
 
 
 def _run(arguments: argparse.Namespace) -> None:

@@ -10,7 +10,7 @@ A rank with no examples is given one to work on, the filler, and has a share of 
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -48,6 +48,10 @@ class StepNotes:
     optimizers: list[Any] = field(default_factory=list)  # all that the step applied
     trace_again: bool = False  # something was used before it was built
     postponed: list[tuple[Any, list[Any]]] | None = None  # if a list, `apply` only appends its rest and gradients
+    gathers: bool = False  # whether the step has gathered a tensor
+    in_micro_batch: bool = False
+    # If set, it answers in place of the other ranks, given this rank's part of a sum or a concatenation.
+    stand_in: Callable[[tf.Tensor], tf.Tensor] | None = None
 
 
 _DRAWS_A_TURN = 2**20
@@ -56,19 +60,48 @@ _thread = threading.local()
 
 
 @functools.cache
-def _variables() -> tuple[tf.Variable, tf.Variable]:
+def _variables() -> tuple[tf.Variable, tf.Variable, tf.Variable]:
     # Variables, because a user's own tf.function inside a step is traced once and serves later steps too.
     with tf.init_scope():
         numbers = tf.Variable(tf.ones(len(Slice._fields), tf.int64), trainable=False, name="batch_slice")
         draws = tf.Variable(0, dtype=tf.int64, trainable=False, name="draws")
-    return numbers, draws
+        weight = tf.Variable(1.0, trainable=False, name="owed")
+    return numbers, draws, weight
 
 
 def assign(numbers: tf.Tensor, turn: Any = 0) -> None:
     """Begin a step on the slice whose fields are the int64 vector `numbers`. Each `turn` at it draws afresh."""
-    held, draws = _variables()
-    held.assign(numbers, read_value=False)
-    draws.assign(turn * _DRAWS_A_TURN, read_value=False)
+    part = Slice(*tf.unstack(numbers))
+    resume(part, turn * _DRAWS_A_TURN)
+    owe(part.weight())
+
+
+def hold() -> tuple[Slice, tf.Tensor]:
+    """The slice and the number of draws so far, for `resume`."""
+    return current(), _variables()[1].read_value()
+
+
+def resume(part: Slice, draws: Any = None) -> None:
+    _variables()[0].assign(tf.stack(part), read_value=False)
+    if draws is not None:
+        _variables()[1].assign(draws, read_value=False)
+
+
+def owed() -> tf.Tensor:
+    """What the optimizer will multiply this rank's gradients by, after the backward pass that is under way."""
+    return _variables()[2].read_value()
+
+
+def owe(weight: Any) -> None:
+    _variables()[2].assign(weight, read_value=False)
+
+
+def is_gathered(values: tf.Tensor) -> tf.Tensor:
+    """Whether `values` has a row for each example of the global batch, as what follows from `gather` does."""
+    step_notes = notes()
+    if not (step_notes and step_notes.gathers and values.shape.rank):
+        return tf.constant(False)
+    return tf.shape(values, tf.int64)[0] == current().size
 
 
 def current() -> Slice:

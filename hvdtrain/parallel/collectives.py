@@ -48,7 +48,7 @@ class Exchange:
         if tf.__internal__.get_enclosing_xla_context() is not None:
             raise InputError(
                 "tensors cannot cross ranks inside XLA; remove jit_compile=True from the tf.function that "
-                "applies the gradients, or keep it on an inner function that only computes them"
+                "applies gradients, gathers or synchronises batch norm, or keep it on an inner function that does not"
             )
         if not tf.executing_eagerly():
             self._turn = _ticket(self._label).read_value()

@@ -22,7 +22,7 @@ class Form(enum.IntEnum):
     DENSE = 3
 
 
-def _form(gradient: Any) -> Form:
+def form_of(gradient: Any) -> Form:
     if gradient is None:
         return Form.NONE
     if not isinstance(gradient, tf.IndexedSlices):
@@ -43,7 +43,7 @@ class Planner:
 
         Eager calls agree every time. Graphs agree once, since ranks may retrace at different moments.
         """
-        own = [_form(gradient) for gradient in gradients]
+        own = [form_of(gradient) for gradient in gradients]
         if tf.executing_eagerly():
             plan = _agree(own, variables, self)
         elif key in self._traced:

@@ -87,7 +87,8 @@ class LossTerms:
 
         def reduce_values(values: Any, sample_weight: Any, mask: Any, reduction: str, dtype: Any) -> Any:
             term = reduce(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype)
-            if batch_slice.notes() is None or term.shape.rank != 0:
+            notes = batch_slice.notes()
+            if notes is None or notes.in_micro_batch or term.shape.rank != 0:
                 return term
             return self._reduced(term, tf.convert_to_tensor(values), sample_weight, mask, reduction)
 
@@ -119,7 +120,8 @@ class LossTerms:
             return self._counted(term, None) if self._sums_found > self._sums_before else self._unknown(term)
         if reduction == "sum":
             self._sums_found += 1
-            return self._counted(term, None, is_sum=True)
+            counted = self._counted(term, None, is_sum=True)
+            return term if counted is term else tf.where(batch_slice.is_gathered(values), term, counted)
         divisor = _divisor(values, sample_weight, mask, reduction)
         by_weight = reduction == "mean_with_sample_weight" and sample_weight is not None
         by_examples = self._uniform and mask is None and not custom and not by_weight and _has_every_row(values)

@@ -100,8 +100,8 @@ class Distributor:
         weight = batch_slice.current().weight()
         if loss.shape.rank:
             # A tape sums a loss that was not reduced, and a sum needs no share.
-            weight = tf.sign(weight) * world.current().size
-        notes.scaled.append(loss * tf.cast(weight / self._headroom(), loss.dtype))
+            weight = tf.where(batch_slice.is_gathered(loss), weight, tf.sign(weight) * world.current().size)
+        notes.scaled.append(_owing_nothing(loss * tf.cast(weight / self._headroom(), loss.dtype)))
         return notes.scaled[-1]
 
     def _headroom(self) -> int:
@@ -242,6 +242,17 @@ def _averaged(*, has_none: bool) -> Iterator[None]:
         _thread.updating = True
         stack.callback(setattr, _thread, "updating", False)
         yield
+
+
+@tf.custom_gradient
+def _owing_nothing(loss: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+    """Tells the sums over ranks in the backward pass of `loss` that it is weighted already."""
+
+    def backward(gradient: tf.Tensor) -> tf.Tensor:
+        batch_slice.owe(1.0)
+        return gradient
+
+    return tf.identity(loss), backward
 
 
 def _factor(weight: tf.Tensor | None, *, weighted: bool) -> tf.Tensor | None:

@@ -6,11 +6,10 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.parallel import broadcast, collectives, drift
+from hvdtrain.parallel import batch_norm, broadcast, collectives, drift
 from hvdtrain.parallel.variables import host_copy
 from hvdtrain.runtime import control, notices, world
 
@@ -21,11 +20,11 @@ class LocalStatistics:
     """The moving statistics of the batch norm layers that each see only their own rank's examples."""
 
     def __init__(self, models: Sequence[Any]) -> None:
-        layers = [layer for model in models for layer in model._flatten_layers()]
+        layers = [layer for model in models for layer in batch_norm.training_layers(model)]
         self.layers = [
             layer
             for layer in dict.fromkeys(layers if world.current().size > 1 else ())
-            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable and layer.built
+            if layer.built and not batch_norm.is_synchronised(layer)
         ]
         self.variables = [v for layer in self.layers for v in layer.non_trainable_weights]
 
@@ -34,7 +33,8 @@ class LocalStatistics:
             more = f" and {len(self.layers) - 1} more" if self.layers[1:] else ""
             notices.warn_once(
                 f"batch norm ({self.layers[0].name}{more}) is not synchronised: where it trains, it sees only each "
-                "rank's examples, so the result depends on the number of ranks; freeze it to avoid that",
+                "rank's examples, so the result depends on the number of ranks; "
+                "call hvdtrain.sync_batch_norm(model) before compile, or freeze it",
                 about=self.layers[0],
             )
 

@@ -9,6 +9,8 @@ import tensorflow as tf
 from hvdtrain.parallel import batch_slice
 from hvdtrain.parallel.collectives import Exchange
 
+_SHARED = "shared_lookups"
+
 
 def gather(exchange: Exchange, values: tf.Tensor, rows: tf.Tensor, *, shared: bool) -> tuple[tf.Tensor, tf.Tensor]:
     """All ranks' slices. If `shared`, those for the same row at the same place in each rank's list are added."""
@@ -18,6 +20,11 @@ def gather(exchange: Exchange, values: tf.Tensor, rows: tf.Tensor, *, shared: bo
     values, lookups = exchange.concatenate(values), exchange.concatenate(tf.stack([places, rows], axis=1))
     lookups, which = tf.raw_ops.UniqueV2(x=lookups, axis=[0])
     return tf.math.unsorted_segment_sum(values, which, tf.shape(lookups)[0]), lookups[:, 1]
+
+
+def as_shared(rows: tf.Tensor) -> tf.Tensor:
+    """Lookups that `is_shared` will recognise, though they have come through a loop over the examples."""
+    return tf.identity(rows, name=_SHARED)
 
 
 def is_shared(rows: tf.Tensor) -> bool:
@@ -37,7 +44,7 @@ def _follows_examples(tensor: tf.Tensor) -> bool:
         tensor = pending.pop()
         if tensor.op.type == "Placeholder":
             return True
-        if tensor.op not in seen and not _is_later_length(tensor):
+        if tensor.op not in seen and not _is_later_length(tensor) and _SHARED not in tensor.op.name:
             seen.add(tensor.op)
             pending += tensor.op.inputs
     return False

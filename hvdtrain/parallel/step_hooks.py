@@ -55,14 +55,19 @@ def _distributing(plain: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _summing(plain: Callable[..., Any]) -> Callable[..., Any]:
-    """A tape sums a loss that has a value for each example. The optimizer will weight it as if it were a mean."""
+    """Begins a backward pass. One that is given `output_gradients` continues the pass before it."""
 
     @tf.autograph.experimental.do_not_convert
     def gradient(tape: Any, target: Any, sources: Any, output_gradients: Any = None, *args: Any, **kwargs: Any) -> Any:
         notes = batch_slice.notes()
-        if notes and output_gradients is None and _is_unreduced(target, notes) and _are_variables(sources):
-            factor = tf.math.reciprocal_no_nan(batch_slice.current().share())
-            output_gradients = tf.fill(tf.shape(target), tf.cast(factor, target.dtype))
+        if notes and output_gradients is None:
+            part, unreduced = batch_slice.current(), _is_unreduced(target, notes)
+            # The gradient of such a sum by the inputs, as in a gradient penalty, is no optimizer's to weight.
+            batch_slice.owe(1.0 if unreduced and not _are_variables(sources) else part.weight())
+            if unreduced and _are_variables(sources):
+                # A tape sums a loss with a value for each example. The optimizer will weight it as if it were a mean.
+                factor = tf.where(batch_slice.is_gathered(target), 1.0, tf.math.reciprocal_no_nan(part.share()))
+                output_gradients = tf.fill(tf.shape(target), tf.cast(factor, target.dtype))
         return plain(tape, target, sources, output_gradients, *args, **kwargs)
 
     return gradient

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from hvdtrain.runtime import text_file
+from hvdtrain.files import text
 from hvdtrain.runtime.errors import InputError
 
 Hosts = dict[str, int]
@@ -18,14 +18,14 @@ _ENTRY = re.compile(
 _HEADER = re.compile(r"sep=.?|(host|node)[ _]?(s|name)?([\s,;:]+(slots|ranks|gpus|cpus|count))?", re.IGNORECASE)
 
 
-def from_list(text: str) -> Hosts:
+def from_list(listed: str) -> Hosts:
     """Slots by host, of a list such as `node1:4,node2:4`."""
-    return _counted([("-H", entry) for entry in map(str.strip, text.split(",")) if entry], "-H")
+    return _counted([("-H", entry) for entry in map(str.strip, listed.split(",")) if entry], "-H")
 
 
 def from_file(path: Path) -> Hosts:
     """Slots by host. A line is `node1 slots=4` or `node1:4`, or a name that is repeated for each slot."""
-    lines = text_file.read(path, "check --hostfile").splitlines()
+    lines = text.read(path, "check --hostfile").splitlines()
     bare = [line.partition("#")[0].replace('"', "").strip().strip(",; \t") for line in lines]
     entries = [(f"line {number} of {path}", entry) for number, entry in enumerate(bare, 1) if entry]
     while entries and _HEADER.fullmatch(entries[0][1]):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.runtime import text_file
+from hvdtrain.files import text
 from hvdtrain.runtime.errors import InputError
 
 _NO_DATA = ("#", "//", "```")
@@ -34,8 +34,7 @@ def read(path: Path) -> Curves:
             return read(path / "metrics.jsonl")
         raise InputError(f"{path} has no metrics.jsonl; give a run folder or a .data file")
     lines = [
-        (number, line.strip())
-        for number, line in enumerate(text_file.read(path, "check its permissions").splitlines(), 1)
+        (number, line.strip()) for number, line in enumerate(text.read(path, "check its permissions").splitlines(), 1)
     ]
     lines = [(number, line) for number, line in lines if line.strip(',;\t "') and not line.startswith(_NO_DATA)]
     if not lines:

@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from hvdtrain.runtime.errors import InputError
+from hvdtrain.files import figures, outputs
 from hvdtrain.tools import curves
 from hvdtrain.tools.curves import Curves
 
@@ -20,26 +19,16 @@ _SMOOTHED_POINTS = 100
 
 def plot(runs: Sequence[Path], output: Path) -> None:
     series = [curves.read(run) for run in runs]
-    if output.exists() and any(output.samefile(run) for run in runs):
-        raise InputError(f"{output} is one of the runs; choose another --output")
+    outputs.require_apart(output, runs, "--output")
     repeats = Counter(run.name for run in series)
     names = [run.name if repeats[run.name] == 1 else str(path) for run, path in zip(series, runs, strict=True)]
-    # Names are the user's text, not formulae.
-    with matplotlib.rc_context({"text.parse_math": False, "axes.formatter.use_mathtext": False}):
-        figure = draw(series, names)
-        formats = figure.canvas.get_supported_filetypes()
-        if output.suffix[1:].lower() not in formats:
-            raise InputError(f"{output} does not name a picture format; end it in .png, .svg or .pdf")
-        try:
-            output.parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(output, dpi=120)
-        except OSError as error:
-            raise InputError(f"cannot write {output}: {error.strerror}; choose another --output") from None
+    with figures.drawing(output, "--output") as figure:
+        draw(figure, series, names)
 
 
-def draw(series: Sequence[Curves], names: Sequence[str]) -> Figure:
+def draw(figure: Figure, series: Sequence[Curves], names: Sequence[str]) -> None:
     panels = 2 if any(len(run.accuracy) for run in series) else 1
-    figure = Figure(figsize=(8, 1 + 2.7 * panels), layout="constrained")
+    figure.set_size_inches(8, 1 + 2.7 * panels)
     axes = figure.subplots(panels, 1, sharex=True, squeeze=False)[:, 0]
     lines = [_draw_loss(axes[0], run.loss, f"C{index}") for index, run in enumerate(series)]
     axes[0].set_ylabel("training loss")
@@ -58,7 +47,6 @@ def draw(series: Sequence[Curves], names: Sequence[str]) -> Figure:
     for panel in axes:
         panel.grid(alpha=0.3)
         panel.spines[["top", "right"]].set_visible(False)
-    return figure
 
 
 def _draw_loss(axes: Axes, loss: np.ndarray, colour: str) -> Line2D:

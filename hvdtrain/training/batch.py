@@ -56,7 +56,7 @@ class Batch:
         Differentiated for a `DistributedOptimizer`, or returned from the step, it gives the global mean.
 
         Args:
-            values: Without `weights`, one row for each example, of the same shape on every rank.
+            values: Without `weights`, one row for each example, this rank's or gathered, of one shape on all ranks.
             weights: Broadcast against `values`, which may then be any number of tokens, boxes or pixels,
                 or none. The mean is sum(weights * values) / sum(weights), and 0 where that is 0 / 0.
                 Every rank must then make the call.
@@ -69,7 +69,8 @@ class Batch:
             advice = "batch.mean needs a row for each example; for any other number of values, pass weights=1"
             if values.shape.rank == 0:
                 raise InputError(advice)
-            tf.debugging.assert_equal(tf.shape(values, tf.int64)[0], tf.size(self.positions, tf.int64), advice)
+            rows = tf.where(batch_slice.is_gathered(values), self.size, tf.size(self.positions, tf.int64))
+            tf.debugging.assert_equal(tf.shape(values, tf.int64)[0], rows, advice)
             return tf.reduce_mean(values)
         weights = tf.cast(weights, values.dtype) * tf.ones_like(values)
         weight = tf.reduce_sum(weights)

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from hvdtrain.files import atomic
 from hvdtrain.parallel.variables import Layout, first_difference, host_copy, layout_of, variables_of
 from hvdtrain.runtime.errors import InputError
-from hvdtrain.training import atomic
 
 FORMAT = 1
 

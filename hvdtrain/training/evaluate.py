@@ -40,9 +40,16 @@ def evaluate(
     return logs if return_dict else model._flatten_metrics_in_order(logs)
 
 
-def score(model: Any, feed: Feed, steps: int | None, callbacks: Callbacks, turn: int | None = None) -> dict[str, Any]:
+def score(
+    model: Any,
+    feed: Feed,
+    steps: int | None,
+    callbacks: Callbacks,
+    turn: int | None = None,
+    micro_batch_size: int | None = None,
+) -> dict[str, Any]:
     """The logs of one pass. Within `fit`, where all ranks hold the same model, `turn` counts the passes before it."""
-    step = ModelStep.of(model, training=False, uniform=feed.uniform)
+    step = ModelStep.of(model, training=False, uniform=feed.uniform, micro_batch_size=micro_batch_size)
     batches = inference.batches(feed, steps, turn)
     first = next(batches)
     step.prepare(first)

@@ -10,11 +10,12 @@ from keras.src.utils.python_utils import pythonify_logs
 from hvdtrain.parallel import broadcast, keras_hooks
 from hvdtrain.parallel.optimizer import DistributedOptimizer, optimizers_of
 from hvdtrain.parallel.variables import UNLISTED, MetricsOf, Unlisted
-from hvdtrain.runtime import control
+from hvdtrain.runtime import control, world
 from hvdtrain.training import callback_state, inputs
 from hvdtrain.training.batch import Batch
 from hvdtrain.training.callbacks import Callbacks, learning_rates
 from hvdtrain.training.evaluate import score
+from hvdtrain.training.feed import Feed
 from hvdtrain.training.inputs import Reading, keras_data
 from hvdtrain.training.model_step import ModelStep, require_compiled
 from hvdtrain.training.output import KEPT_CHECKPOINTS, Output
@@ -44,6 +45,7 @@ def fit(
     run_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     keep_checkpoints: int = KEPT_CHECKPOINTS,
+    micro_batch_size: int | None = None,
 ) -> Any:
     """Train as `keras.Model.fit` would in one process, and return its `History`. Every rank must call.
 
@@ -54,11 +56,14 @@ def fit(
         run_dir: A folder for records, checkpoints and `model.keras`. A run that it holds is continued.
         checkpoint_every: In steps. By default every ten minutes, and always at the end.
         keep_checkpoints: How many of the newest stay on disk.
+        micro_batch_size: The most examples that a rank runs through the model at a time. It bounds memory, and
+            changes the result only through batch norm that is not frozen. A resumed run may have another.
 
     Raises:
         SystemExit: With status 75, after SIGTERM, SIGUSR1 or SIGUSR2 and a checkpoint.
     """
     require_compiled(model, "fit")
+    inputs.require_count("micro_batch_size", micro_batch_size)
     plan = Plan(epochs=epochs, steps_per_epoch=steps_per_epoch)
     output = Output(run_dir, checkpoint_every, keep_checkpoints, verbose)
     data = keras_data(x, y, sample_weight)
@@ -78,12 +83,21 @@ def fit(
         if validation is None or not model._should_eval(epoch, validation_freq):
             return {}
         turn = sum(model._should_eval(earlier, validation_freq) for earlier in range(initial_epoch, epoch))
-        return score(model, validation, validation_steps, hooks, turn)
+        return score(model, validation, validation_steps, hooks, turn, _needed(micro_batch_size, validation))
 
-    state, step = _state_of(model), ModelStep.of(model, training=True, uniform=feed.uniform)
+    state = _state_of(model)
+    step = ModelStep.of(model, training=True, uniform=feed.uniform, micro_batch_size=_needed(micro_batch_size, feed))
     state |= {UNLISTED: Unlisted([step], dict(state))}
     with Run(feed, plan, state, output, initial_epoch, data_may_change=hooks.may_change_data) as run:
         return _Fit(model, step, run, hooks, validate).train()
+
+
+def _needed(micro_batch_size: int | None, feed: Feed) -> int | None:
+    """None if every slice is known to fit as it is, which saves a forward pass."""
+    batch_size = feed.description.get("batch_size")
+    if not micro_batch_size or (batch_size and batch_size <= micro_batch_size * world.current().size):
+        return None
+    return int(micro_batch_size)
 
 
 def _state_of(model: Any) -> dict[str, Any]:

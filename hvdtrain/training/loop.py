@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -58,6 +58,7 @@ class Loop:
             a name ending in `loss`.
         config: The settings that define the run, for `config.json`. Resuming with others is refused.
         verbose: 0 prints nothing, 1 progress and records, 2 only records.
+        shown: The names of the values that progress shows. By default, those that end in `loss`.
     """
 
     def __init__(
@@ -77,6 +78,7 @@ class Loop:
         require_finite: bool = False,
         config: Mapping[str, Any] | None = None,
         verbose: int = 1,
+        shown: Sequence[str] = (),
     ) -> None:
         if (epochs is None) == (steps is None):
             raise InputError("a Loop needs its length; give either epochs or steps")
@@ -89,7 +91,7 @@ class Loop:
                 DistributedOptimizer(thing)
         self._state = dict(state)
         self._plan = Plan(epochs=epochs, steps=steps, stop_at=stop_at, require_finite=require_finite)
-        self._output = Output(run_dir, checkpoint_every, keep_checkpoints, verbose, config or {})
+        self._output = Output(run_dir, checkpoint_every, keep_checkpoints, verbose, config or {}, tuple(shown))
         self._feed = Reading(batch_size, bool(shuffle) and not sampler, training=True, sampler=sampler).feed(x)
         self._steps: list[Step] = []
         self._run: Run | None = None

@@ -1,22 +1,26 @@
 """A Keras model's `train_step` or `test_step`, run on this rank's slice of each batch."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from hvdtrain.parallel import batch_slice, collectives, keras_hooks
+from hvdtrain.parallel import batch_norm, batch_slice, collectives, keras_hooks
 from hvdtrain.parallel.loss_terms import LossTerms
 from hvdtrain.parallel.metric_states import MetricStates
+from hvdtrain.parallel.micro_batches import MicroBatched
 from hvdtrain.parallel.patching import replaced
 from hvdtrain.runtime import control, world
 from hvdtrain.runtime.errors import InputError
-from hvdtrain.training import loss_probe
+from hvdtrain.training import loss_probe, structures
 from hvdtrain.training.batch import Batch
 from hvdtrain.training.step import Outcome, Step
 
 _CACHE = "_hvdtrain_steps"
+_CROSSES = "synchronised batch norm and gather cannot cross ranks inside XLA"
 
 
 class _Cache:
@@ -42,38 +46,47 @@ def require_compiled(model: Any, action: str) -> None:
         raise InputError(f"the model is not compiled; call model.compile(...) before hvdtrain.{action}")
 
 
-def _refuse_stateful(model: Any) -> None:
+def _refuse_stateful(model: Any, micro_batch_size: int | None) -> None:
     stateful = [layer.name for layer in model._flatten_layers() if getattr(layer, "stateful", False)]
-    if stateful and world.current().size > 1:
-        raise InputError(f"{stateful[0]} keeps a state for each row of the batch; use one rank, or stateful=False")
+    if stateful and (world.current().size > 1 or micro_batch_size):
+        raise InputError(
+            f"{stateful[0]} keeps a state for each row of the batch; use one rank and whole batches, or stateful=False"
+        )
 
 
 class ModelStep:
     """Every rank must call each method."""
 
-    def __init__(self, model: Any, *, training: bool, uniform: bool) -> None:
+    def __init__(self, model: Any, *, training: bool, uniform: bool, micro_batch_size: int | None) -> None:
         name = "train_step" if training else "test_step"
         self._model, self._training, self._method = model, training, getattr(model, name)
         self._terms = LossTerms(model, uniform=uniform)
-        _refuse_stateful(model)
-        self._prepared = False
+        _refuse_stateful(model, micro_batch_size)
+        self._prepared = self._adds_losses = False
+        self._micro_batch_size, self._added_sums = micro_batch_size, frozenset[int]()
         stock = getattr(self._method, "__func__", None) is getattr(keras.Model, name)
         xla, alone = bool(model.jit_compile), world.current().size == 1
-        if xla and training and not stock and not alone:
+        function: Callable[[Batch], Any] = self._whole
+        if micro_batch_size:
+            function = functools.partial(self._in_micro_batches, micro_batch_size)
+        elif xla and stock and not alone:
+            function = self._split_around_collectives
+        elif training and not alone:
             keras_hooks.warn_if_xla_was_asked(model, "a custom train_step cannot be split around its collectives")
         self._step = Step(
-            self._split_around_collectives if xla and stock and not alone else lambda batch: self._method(batch.data),
+            function,
             metrics=MetricStates(
                 lambda: model.metrics, lambda: getattr(model._compile_loss, "metrics", []), stock=stock
             ),
             terms=self._terms,
             eager=model.run_eagerly,
-            jit_compile=xla and alone,
+            jit_compile=xla and alone and not micro_batch_size,
         )
 
     @classmethod
-    def of(cls, model: Any, *, training: bool, uniform: bool) -> "ModelStep":
-        return cached(model, (training, uniform), lambda: cls(model, training=training, uniform=uniform))
+    def of(cls, model: Any, *, training: bool, uniform: bool, micro_batch_size: int | None = None) -> "ModelStep":
+        make = functools.partial(cls, model, training=training, uniform=uniform, micro_batch_size=micro_batch_size)
+        return cached(model, (training, uniform, micro_batch_size), make)
 
     @property
     def eager(self) -> bool:
@@ -90,26 +103,66 @@ class ModelStep:
         """Build the model, and find out how its loss reduces. No variable changes."""
         if self._prepared:
             return
+        sample, callable_model = batch, type(self._model).call is not keras.Model.call
+        if size := self._micro_batch_size:
+            part = batch._slice._replace(examples=min(batch.count, size))
+            sample = dataclasses.replace(batch, data=structures.rows(batch.data, 0, size), _slice=part)
         if not self.eager:
             self._step.trace(batch)
-        elif not self._model.built and type(self._model).call is not keras.Model.call:
-            self._model(keras.utils.unpack_x_y_sample_weight(batch.data)[0])
+        elif not self._model.built and callable_model:
+            self._model(keras.utils.unpack_x_y_sample_weight(sample.data)[0])
+        if size and callable_model and (self.eager or self._adds_losses):
+            self._added_sums = control.share("the first step", loss_probe.find_added_sums(self._model, sample))
         unseen = self.eager and self._model.built and self._model._compile_loss is not None
         if world.current().size > 1 and (self._terms.opaque or unseen):
             self._terms.sums = control.share(
                 "the first step",
-                loss_probe.find_sums(self._model, self._terms, batch, training=self._training),
+                loss_probe.find_sums(self._model, self._terms, sample, training=self._training),
             )
-            if self._terms.sums and not self.eager:
-                self._step.forget_traces()
-                self._step.trace(batch)
+        if (self._terms.sums or self._added_sums) and not self.eager:
+            self._step.forget_traces()
+            self._step.trace(batch)
         self._prepared = True
+
+    def _whole(self, batch: Batch) -> Any:
+        return self._method(batch.data)
+
+    def _in_micro_batches(self, size: int, batch: Batch) -> Any:
+        """The step as it is, with each call of the model made piece by piece."""
+        model, plain = self._model, type(self._model).__call__
+        pieces = MicroBatched(model, size, functools.partial(plain, model), self._added_sums, bool(model.jit_compile))
+        calls = []
+
+        @tf.autograph.experimental.do_not_convert
+        def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+            if layer is not model:
+                return plain(layer, *args, **kwargs)
+            calls.append(layer)
+            outputs = pieces(*args, **kwargs)
+            self._adds_losses |= bool(model._losses)
+            return outputs
+
+        with replaced(type(model), "__call__", call):
+            logs = self._method(batch.data)
+        if self._training and not calls and not isinstance(self._method, tf.types.experimental.PolymorphicFunction):
+            raise InputError(
+                "micro_batch_size splits the calls of the model itself, and this train_step makes none; "
+                "leave it out, and call each network through hvdtrain.micro_batched"
+            )
+        if self._training and any(map(batch_norm.is_synchronised, batch_norm.training_layers(model))):
+            keras_hooks.warn_if_xla_was_asked(model, _CROSSES)
+        return logs
 
     def _split_around_collectives(self, batch: Batch) -> Any:
         """The stock step as XLA programs: the divisors if any are needed, both passes, then the update."""
         notes = batch_slice.notes()
         asked: list[int] = []
         updates: list[tuple[Any, list[Any]]] = []
+        crossings: list[tf.Tensor] = []
+
+        def note_crossing(own: tf.Tensor) -> tf.Tensor:
+            crossings.append(own)
+            return own
 
         def passes(totals: tf.Tensor) -> Any:
             def next_total() -> tf.Tensor:
@@ -123,7 +176,12 @@ class ModelStep:
             return logs, [grads for _, grads in updates]
 
         compiled = tf.function(passes, jit_compile=True, autograph=False)
-        compiled = compiled.get_concrete_function(tf.TensorSpec([None], tf.float64))
+        with replaced(notes, "stand_in", note_crossing):
+            compiled = compiled.get_concrete_function(tf.TensorSpec([None], tf.float64))
+        if crossings:
+            if self._training:
+                keras_hooks.warn_if_xla_was_asked(self._model, _CROSSES)
+            return self._whole(batch)
         logs, gradients = compiled(self._divisor_totals(batch) if asked else tf.zeros([0], tf.float64))
         for (apply, _), grads in zip(updates, gradients, strict=True):
             apply(grads)

@@ -20,6 +20,7 @@ class Output:
     keep_checkpoints: int
     verbose: int | str
     config: Mapping[str, Any] = field(default_factory=dict)
+    shown: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         require_count("checkpoint_every", self.checkpoint_every)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -20,8 +20,8 @@ def describe(values: Mapping[str, Any]) -> str:
 
 
 class Progress:
-    def __init__(self, step: int, last_step: int | None, *, follows_steps: bool) -> None:
-        self._last_step = last_step
+    def __init__(self, step: int, last_step: int | None, shown: Sequence[str], *, follows_steps: bool) -> None:
+        self._last_step, self._shown = last_step, shown
         self._terminal = terminal.open_terminal() if follows_steps else None
         self._follows_steps = follows_steps
         self._bar: tqdm[Any] | None = None
@@ -41,8 +41,9 @@ class Progress:
         self._origin = self._origin or (time.monotonic(), step, self._examples)
 
     def show(self, step: int, values: Mapping[str, Any]) -> None:
-        losses = {key: value for key, value in values.items() if key.endswith("loss")}
-        text = "  ".join(filter(None, [describe(losses or values), *self._pace(step)]))
+        names = self._shown or [key for key in values if key.endswith("loss")]
+        chosen = {name: values[name] for name in names if name in values}
+        text = "  ".join(filter(None, [describe(chosen or values), *self._pace(step)]))
         if self._bar is not None:
             self._bar.n = step
             self._bar.set_description_str(text)

@@ -171,7 +171,7 @@ class Run:
             records = Records(self._folder.path / run_folder.RECORDS, self.position.step)
         if output.verbose:
             last_step = self._plan.last_step(self._feed, self.position)
-            progress = Progress(self.position.step, last_step, follows_steps=output.verbose != 2)
+            progress = Progress(self.position.step, last_step, output.shown, follows_steps=output.verbose != 2)
         self._reporter = Reporter(records, progress)
 
     def batches(self, begin_epoch: Callable[[int], object] = int) -> Iterator[Batch]:

@@ -9,10 +9,11 @@ from typing import Any
 
 import keras
 
+from hvdtrain.files import atomic
 from hvdtrain.parallel.patching import replaced
 from hvdtrain.runtime import notices
 from hvdtrain.runtime.errors import InputError
-from hvdtrain.training import atomic, background, records
+from hvdtrain.training import background, records
 from hvdtrain.training.checkpoint import Checkpoint, Damaged
 from hvdtrain.training.folder_lock import FolderLock
 

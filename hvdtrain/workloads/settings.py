@@ -1,30 +1,66 @@
-"""The settings that every training command has. Flags are derived from these classes."""
+"""What the settings of all commands share. Flags are derived from these classes."""
 
 import dataclasses
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from hvdtrain import InputError
 
 
-def setting(default: Any, meaning: str, *, least: float | None = None) -> Any:
-    return dataclasses.field(default=default, metadata={"help": meaning, "least": least})
+def setting(
+    default: Any, meaning: str, *, least: float | None = None, choices: Sequence[str] = (), alias: str | None = None
+) -> Any:
+    """A field with its help. `dataclasses.MISSING` as the default makes its flag required."""
+    about = {"help": meaning, "least": least, "choices": tuple(choices), "alias": alias}
+    return dataclasses.field(default=default, metadata=about)
 
 
-@dataclass(frozen=True)
-class TrainingSettings:
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """The settings of a command line that has the flags `given`."""
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, least, choices = getattr(self, field.name), field.metadata["least"], field.metadata["choices"]
+            flag = flag_of(field.metadata["alias"] or field.name)
+            if value is not None and least is not None and not least <= value < math.inf:
+                raise InputError(f"{flag} is {value}; give {least} or more")
+            if value is not None and choices and value not in choices:
+                raise InputError(f"{flag} is {value!r}; choose from {', '.join(choices)}")
+
+    def chosen(self, names: Sequence[str]) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings(Settings):
     data: Path | None = setting(None, "where the data is")
     run_dir: Path | None = setting(None, "the folder to write to, and to resume from")
-    seed: int | None = setting(0, "the seed of the weights, the order and dropout", least=0)
+    seed: int | None = setting(0, "the seed of the weights, the order and all other randomness", least=0)
     steps: int | None = setting(None, "stop after this step; a later call with a larger value continues", least=1)
     checkpoint_every: int | None = setting(None, "steps between checkpoints (default: ten minutes)", least=1)
     keep_checkpoints: int = setting(3, "how many of the newest checkpoints stay on disk", least=1)
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value, least = getattr(self, field.name), field.metadata["least"]
-            if value is not None and least is not None and not least <= value < float("inf"):
-                raise InputError(f"--{field.name.replace('_', '-')} is {value}; give {least} or more")
+        super().__post_init__()
         if self.data is not None and not self.data.exists():
             raise InputError(f"{self.data} does not exist; check --data")
+
+    def loop_options(self) -> dict[str, Any]:
+        """The arguments of `hvdtrain.Loop` that mean the same in every workload."""
+        return {
+            "stop_at": self.steps,
+            "checkpoint_every": self.checkpoint_every,
+            "keep_checkpoints": self.keep_checkpoints,
+            "require_finite": True,
+        }

@@ -6,7 +6,9 @@ from tests.harness import processes
 from tests.harness.processes import HVDTRAIN
 
 
-@pytest.mark.parametrize("command", [[], ["mnist"], ["run"], ["plot"], ["setup"], ["doctor"]], ids=str)
+@pytest.mark.parametrize(
+    "command", [[], ["mnist"], ["reid", "train"], ["run"], ["plot"], ["setup"], ["doctor"]], ids=str
+)
 def test_help_answers_without_tensorflow(command):
     result = processes.succeed([sys.executable, "-X", "importtime", *HVDTRAIN[1:], *command, "--help"])
     assert result.stdout.startswith("usage: hvdtrain")
@@ -31,6 +33,13 @@ def test_importing_the_package_changes_nothing():
         (["mnist", "-np", "2", "--data", "absent"], "absent does not exist; check --data"),
         (["mnist", "--seed", str(2**32)], "is not a whole number from 0 to"),
         (["mnist", "--mirror", "/folder"], "give an http:// or https:// URL"),
+        (["reid", "train"], "give --train-set LIST"),
+        (["reid", "train", "--data", ".", "--margin", "wide"], "give soft, none, or a number"),
+        (["reid", "train", "--data", ".", "--model_name", "vgg"], "choose from resnet_v1_50"),
+        (["reid", "train", "--data", ".", "--crop_augment", "--pre_crop_width", "64"], "does not fit into 64"),
+        (["reid", "train", "--data", ".", "-np", "2"], "cannot read train.csv"),
+        (["reid", "train", "--resume", "--experiment_root", "absent"], "cannot read absent/args.json"),
+        (["reid", "embed", "--dataset", "a.csv"], "required: --run-dir/--experiment-root"),
         (["run", "-np", "2", "absent.py"], "absent.py is not a file"),
         (["run", "python"], "give -np N, or hosts"),
         (["run", "-np", "3", "-H", "a,b", "python"], "-np is 3, but the hosts have 2 slots"),

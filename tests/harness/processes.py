@@ -51,6 +51,15 @@ def succeed(command, **options):
     return result
 
 
+def peak_bytes(command, **options):
+    """Run a command that must succeed, and return the most memory that any one of its processes held."""
+    measure = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    return 1024 * int(succeed([sys.executable, "-c", measure, *command], **options).stdout.split()[-1])
+
+
 def script(folder, source):
     path = folder / "script.py"
     path.write_text(textwrap.dedent(source))

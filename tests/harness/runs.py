@@ -67,6 +67,10 @@ def lines(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
+def losses(folder, key="loss"):
+    return [line[key] for line in lines(folder)]
+
+
 def checkpoint_steps(folder):
     return sorted(int(path.stem.rpartition("-")[2]) for path in folder.glob("checkpoints/stage-*.zip"))
 

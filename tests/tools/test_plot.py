@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 from hvdtrain import InputError
 from hvdtrain.tools import curves, plot
@@ -64,7 +65,8 @@ def test_bad_file_is_named(tmp_path, text, message):
 
 def test_loss_is_drawn_above_accuracy():
     run = curves.Curves("a", np.array(LOSS), np.array(ACCURACY))
-    above, below = plot.draw([run, run], ["a", "_b"]).axes
+    plot.draw(figure := Figure(), [run, run], ["a", "_b"])
+    above, below = figure.axes
     assert [line.get_xydata().tolist() for line in above.lines] == [LOSS, LOSS]
     assert [line.get_xydata().tolist() for line in below.lines] == [ACCURACY, ACCURACY]
     assert [text.get_text() for text in above.get_legend().texts] == ["a", "_b"]

@@ -1,6 +1,5 @@
 """`hvdtrain mnist`, run as a user runs it."""
 
-import json
 import re
 import sys
 
@@ -12,11 +11,7 @@ from hvdtrain.workloads.mnist.model import build_model
 from hvdtrain.workloads.mnist.settings import MnistSettings
 from tests.harness import digits, processes
 from tests.harness.processes import HVDTRAIN
-from tests.harness.runs import checkpoint_steps
-
-
-def losses(folder):
-    return [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
+from tests.harness.runs import checkpoint_steps, losses
 
 
 def test_model_and_defaults_are_the_published_ones():

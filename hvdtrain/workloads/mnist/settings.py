@@ -7,7 +7,7 @@ from hvdtrain import InputError
 from hvdtrain.workloads.settings import TrainingSettings, setting
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MnistSettings(TrainingSettings):
     data: Path | None = setting(None, "a folder of IDX files, or mnist.npz (default: download MNIST)")
     run_dir: Path | None = setting(None, "the folder to write to, and to resume from (default: runs/DATA-npN-bsB)")

@@ -49,11 +49,8 @@ def train(settings: MnistSettings) -> None:
         state={"model": model, "optimizer": model.optimizer},
         batch_size=settings.batch_size,
         epochs=settings.epochs,
-        stop_at=settings.steps,
         run_dir=run_dir,
-        checkpoint_every=settings.checkpoint_every,
-        keep_checkpoints=settings.keep_checkpoints,
-        require_finite=True,
+        **settings.loop_options(),
         config={
             "workload": "mnist",
             "data_checksum": digits.checksum(),

@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from hvdtrain.runtime.errors import InputError
+from hvdtrain import InputError
 
 
 def read(path: Path, advice: str) -> str:

@@ -1,0 +1,61 @@
+"""The commands of the workloads. `reid embed` runs `embed(settings)` of `workloads/reid/embed.py`."""
+
+import argparse
+import importlib
+import sys
+from typing import Any
+
+import hvdtrain
+from hvdtrain.cli import flags
+from hvdtrain.runtime import environment, launch
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.workloads.cosmogan import settings as cosmogan
+from hvdtrain.workloads.mnist.settings import MnistSettings
+from hvdtrain.workloads.reid import settings as reid
+from hvdtrain.workloads.settings import Settings, TrainingSettings
+
+
+def add_commands(commands: Any) -> None:
+    _add(commands, "mnist", "train a convolutional network on MNIST", MnistSettings)
+
+    group = flags.command(commands, "reid", "re-identify people or things by triplet embeddings").commands()
+    _add(group, "reid train", "train an embedding with the batch-hard triplet loss", reid.TrainSettings)
+    _add(group, "reid embed", "embed a list of images with a trained network", reid.EmbedSettings)
+    _add(group, "reid evaluate", "score queries against a gallery", reid.EvaluateSettings, on_ranks=False)
+
+    group = flags.command(commands, "cosmogan", "generate weak-lensing maps with a GAN").commands()
+    _add(group, "cosmogan train", "train the generator and the discriminator", cosmogan.TrainSettings)
+    _add(group, "cosmogan sample", "write maps from a trained generator", cosmogan.SampleSettings)
+    _add(group, "cosmogan validate", "compare generated maps with real ones", cosmogan.ValidateSettings, on_ranks=False)
+
+
+def _add(commands: Any, name: str, job: str, settings: type[Settings], *, on_ranks: bool = True) -> None:
+    workload, _, action = name.partition(" ")
+    parser = flags.command(commands, action or workload, job, handler=_on_ranks if on_ranks else _alone)
+    parser.set_defaults(settings=settings, workload=workload, action=action or "train")
+    if on_ranks:
+        parser.flag("-np", "--num-gpus", dest="ranks", type=flags.rank_count, metavar="N", help="the number of ranks")
+    flags.add_settings(parser, settings)
+
+
+def _function(workload: str, module: str, name: str) -> Any:
+    return getattr(importlib.import_module(f"hvdtrain.workloads.{workload}.{module}"), name)
+
+
+def _on_ranks(arguments: argparse.Namespace) -> None:
+    settings = flags.read_settings(arguments, arguments.settings)
+    if environment.launch() is None and (arguments.ranks or 1) > 1:
+        # A fault found here is one line at once. In a rank it comes later, under the launcher's banners.
+        _function(arguments.workload, "data", "check")(settings)
+        launch.run(arguments.ranks, [sys.executable, "-m", "hvdtrain", *arguments.words])
+    # Before the workload is imported, and TensorFlow with it.
+    size = hvdtrain.init(settings.seed if isinstance(settings, TrainingSettings) else None).size
+    if arguments.ranks not in (None, size):
+        raise InputError(f"-np is {arguments.ranks}, but the launcher started {size} ranks; leave out -np")
+    _function(arguments.workload, arguments.action, arguments.action)(settings)
+
+
+def _alone(arguments: argparse.Namespace) -> None:
+    if (job := environment.launch()) is None or job.rank == 0:
+        settings = flags.read_settings(arguments, arguments.settings)
+        _function(arguments.workload, arguments.action, arguments.action)(settings)

@@ -1,0 +1,85 @@
+"""Batch norm with the statistics of the global batch."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.parallel import crossing
+from hvdtrain.runtime import world
+from hvdtrain.runtime.errors import InputError
+
+AnyModel = TypeVar("AnyModel")
+
+
+def sync_batch_norm(model: AnyModel) -> AnyModel:
+    """Make every `BatchNormalization` in `model` take its statistics over all ranks, in place, and return it.
+
+    Call it before `compile`. Every rank must then make each call of the model in training, and take its gradient.
+    Layers keep their class, so the model saves as plain Keras; a loaded or cloned one needs this call again.
+    """
+    if not isinstance(model, keras.Layer):
+        raise InputError(f"a {type(model).__name__} is not a Keras model; pass sync_batch_norm a model or a layer")
+    if world.current().size > 1:
+        _synchronise(model, itertools.count())
+    return model
+
+
+def _synchronise(root: Any, places: Iterator[int]) -> None:
+    for layer in root._flatten_layers():
+        if isinstance(layer, keras.layers.BatchNormalization):
+            if not is_synchronised(layer):
+                vars(layer)["_moments"] = functools.partial(_global_moments, layer, next(places))
+        elif not layer.built or isinstance(layer, keras.Sequential):
+            # It may make further layers as it is built.
+            vars(layer)["_post_build"] = functools.partial(_after_build, layer, places)
+
+
+def _after_build(layer: Any, places: Iterator[int]) -> None:
+    type(layer)._post_build(layer)
+    _synchronise(layer, places)
+
+
+def is_synchronised(layer: Any) -> bool:
+    return "_moments" in vars(layer)
+
+
+def training_layers(model: Any) -> list[Any]:
+    """The batch norm layers of `model` that are not frozen."""
+    layers = model._flatten_layers()
+    return [layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable]
+
+
+@tf.autograph.experimental.do_not_convert
+def _global_moments(layer: Any, place: int, inputs: tf.Tensor, mask: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    own = _power_sums(inputs, mask, list(layer._reduction_axes))
+    count, first, second = tf.unstack(crossing.total(own, f"moments_{place}_{inputs.shape[layer.axis]}"), 3)
+    mean = tf.math.divide_no_nan(first, count)
+    variance = tf.maximum(tf.math.divide_no_nan(second, count) - tf.square(mean), 0.0)
+    return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
+
+
+def _power_sums(inputs: tf.Tensor, mask: Any, axes: list[int]) -> tf.Tensor:
+    """For each channel the count, the sum and the sum of squares: float64 of shape (3, channels).
+
+    They are taken around this rank's mean and only then moved to zero, which float32 would not survive.
+    """
+    if mask is None:
+        count = tf.cast(tf.reduce_prod(tf.gather(tf.shape(inputs, tf.int64), axes)), tf.float64)
+    else:
+        kept = tf.broadcast_to(tf.cast(mask, tf.bool)[..., None], tf.shape(inputs))
+        count = tf.reduce_sum(tf.cast(kept, tf.float64), axes)
+
+    def masked(values: tf.Tensor) -> tf.Tensor:
+        return values if mask is None else tf.where(kept, values, tf.zeros((), values.dtype))
+
+    sums = tf.reduce_sum(masked(tf.stop_gradient(inputs)), axes, keepdims=True)
+    centre = tf.math.divide_no_nan(tf.reshape(sums, [-1]), tf.cast(count, inputs.dtype))
+    offsets = masked(inputs - tf.reshape(centre, tf.shape(sums)))
+    first, second = (tf.cast(tf.reduce_sum(values, axes), tf.float64) for values in (offsets, tf.square(offsets)))
+    centre = tf.cast(centre, tf.float64)
+    count *= tf.ones_like(centre)
+    return tf.stack([count, first + count * centre, second + centre * (2 * first + count * centre)])

@@ -1,0 +1,49 @@
+"""`args.json`: the settings of a run, from which later commands rebuild its networks."""
+
+import dataclasses
+import json
+import typing
+from pathlib import Path
+from typing import Any
+
+from hvdtrain import InputError
+from hvdtrain.files import outputs, text
+from hvdtrain.workloads.settings import Settings
+
+FORMAT = 1
+FILE = "args.json"
+
+# They belong to one call, not to the run.
+_PASSING = ("run_dir", "steps", "resume")
+
+
+def write(run_dir: Path, workload: str, settings: Settings, **more: Any) -> None:
+    values = {key: value for key, value in dataclasses.asdict(settings).items() if key not in _PASSING} | more
+    stored = {key: str(value.absolute()) if isinstance(value, Path) else value for key, value in values.items()}
+    with outputs.writing(run_dir / FILE, "--run-dir") as partial:
+        partial.write_text(json.dumps({"format": FORMAT, "workload": workload, **stored}, indent=2) + "\n")
+
+
+def read(run_dir: Path, workload: str, settings: type[Any]) -> dict[str, Any]:
+    """The stored values that are fields of the dataclass `settings`."""
+    path, advice = run_dir / FILE, f"name the folder of a run of `hvdtrain {workload} train`"
+    content = text.read(path, advice)
+    try:
+        stored = json.loads(content)
+    except ValueError as error:
+        raise InputError(f"{path} is not JSON ({error}); mend it") from None
+    if not isinstance(stored, dict) or stored.get("workload") != workload:
+        raise InputError(f"{path} was not written by `hvdtrain {workload}`; {advice}")
+    if isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
+        raise InputError(f"{path} has format {stored['format']}, from a later release; upgrade hvdtrain")
+    hints = typing.get_type_hints(settings)
+    return {key: _typed(path, key, value, hints[key]) for key, value in stored.items() if key in hints}
+
+
+def _typed(path: Path, key: str, value: Any, hint: Any) -> Any:
+    kinds = typing.get_args(hint) or (hint,)
+    if Path in kinds and isinstance(value, str):
+        return Path(value)
+    if isinstance(value, kinds) or (float in kinds and isinstance(value, int)):
+        return value
+    raise InputError(f"{path} has {value!r} for {key}, which is not of type {kinds[0].__name__}; mend it")

@@ -1,0 +1,41 @@
+"""Applying a network to any number of inputs in bounded memory, with the results going to one file."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import hvdtrain
+
+Store = Callable[[range, np.ndarray], object]
+
+_LINE_SECONDS = 15.0
+
+
+def compute_and_store(
+    compute: Callable[[range], Any],
+    output: contextlib.AbstractContextManager[Store],
+    count: int,
+    chunk: int,
+    *,
+    quiet: bool = False,
+) -> None:
+    """Every rank must call, and computes `chunk` rows at a time. Only the chief opens `output`."""
+    opened: list[Store] = []
+    printed_at = time.monotonic()
+
+    def store(rows: range, results: np.ndarray) -> None:
+        nonlocal printed_at
+        opened[0](rows, results)
+        if not quiet and time.monotonic() - printed_at >= _LINE_SECONDS:
+            print(f"{rows.stop:,} of {count:,}", flush=True)
+            printed_at = time.monotonic()
+
+    with contextlib.ExitStack() as stack:
+        hvdtrain.on_chief(lambda: opened.append(stack.enter_context(output)))
+        for start in range(0, count, chunk):
+            rows = range(start, min(start + chunk, count))
+            hvdtrain.on_chief(store, rows, compute(rows))
+        hvdtrain.on_chief(stack.close)

@@ -1,0 +1,1 @@
+"""A DCGAN for weak-lensing convergence maps (Mustafa et al. 2019)."""

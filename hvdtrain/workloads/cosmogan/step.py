@@ -1,0 +1,48 @@
+"""One step of both networks. Nothing here differs from the code for one GPU."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+import hvdtrain
+from hvdtrain.workloads.cosmogan.model import build_discriminator, build_generator
+from hvdtrain.workloads.cosmogan.settings import TrainSettings
+
+
+class Gan:
+    def __init__(self, settings: TrainSettings, steps_per_epoch: int) -> None:
+        self._settings, self._steps_per_epoch = settings, steps_per_epoch
+        self.generator = hvdtrain.sync_batch_norm(build_generator(settings))
+        self.discriminator = hvdtrain.sync_batch_norm(build_discriminator(settings))
+        self.g_optimizer, self.d_optimizer = (
+            keras.optimizers.Adam(settings.learning_rate, settings.beta1, settings.beta2, epsilon=1e-8) for _ in "gd"
+        )
+
+    def state(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("generator", "discriminator", "g_optimizer", "d_optimizer")}
+
+    def step(self, batch: hvdtrain.Batch) -> dict[str, Any]:
+        # A draw with a row for each map is keyed by the map. One without is the same for the whole batch.
+        noise = keras.random.normal((tf.shape(batch.data)[0], self._settings.z_dim))
+        is_flipped = keras.random.uniform(()) < self._settings.flip_labels
+        self.g_optimizer.learning_rate = self.d_optimizer.learning_rate = self._learning_rate(batch.step)
+        return self.update(batch.data, noise, is_flipped, batch.mean) | {"flipped": tf.cast(is_flipped, tf.float32)}
+
+    def update(self, real: tf.Tensor, noise: tf.Tensor, is_flipped: tf.Tensor, mean: Any) -> dict[str, Any]:
+        sign = tf.where(is_flipped, -1.0, 1.0)
+        with tf.GradientTape(persistent=True) as tape:
+            real_logits = self.discriminator(real, training=True)
+            fake_logits = self.discriminator(self.generator(noise, training=True), training=True)
+            d_loss = mean(tf.nn.softplus(-sign * real_logits) + tf.nn.softplus(sign * fake_logits))
+            g_loss = mean(tf.nn.softplus(-fake_logits))
+        d_gradients = tape.gradient(d_loss, self.discriminator.trainable_weights)
+        g_gradients = tape.gradient(g_loss, self.generator.trainable_weights)
+        self.d_optimizer.apply(d_gradients, self.discriminator.trainable_weights)
+        self.g_optimizer.apply(g_gradients, self.generator.trainable_weights)
+        return {"d_loss": d_loss, "g_loss": g_loss, "loss": d_loss + g_loss}
+
+    def _learning_rate(self, step: tf.Tensor) -> tf.Tensor:
+        settings = self._settings
+        left = tf.cast(settings.epoch * self._steps_per_epoch - step + 1, tf.float32)
+        return settings.learning_rate * tf.minimum(left / max(settings.decay_epochs * self._steps_per_epoch, 1), 1.0)

@@ -1,0 +1,1 @@
+"""Re-identification with the batch-hard triplet loss (Hermans, Beyer and Leibe 2017)."""

@@ -1,0 +1,76 @@
+"""Finding and checking the images that a command names, and serving them for training."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from hvdtrain import InputError
+from hvdtrain.files import outputs
+from hvdtrain.workloads import arguments
+from hvdtrain.workloads.reid import album, lists
+from hvdtrain.workloads.reid.album import Album
+from hvdtrain.workloads.reid.settings import EmbedSettings, TrainSettings
+
+_CACHE_BYTES = 2**28
+
+Example = dict[str, np.ndarray]
+
+
+def check(settings: TrainSettings | EmbedSettings) -> None:
+    """Raise if the data that the user named cannot be used."""
+    if isinstance(settings, TrainSettings):
+        to_train(settings)
+    else:
+        to_embed(settings)
+
+
+def to_train(settings: TrainSettings) -> Album:
+    path = settings.train_set or settings.data
+    assert path is not None
+    listed = lists.read(path / "train.csv" if path.is_dir() else path)
+    if (identities := len(set(listed.identities))) < settings.batch_p:
+        raise InputError(
+            f"{listed.source} has {identities} identities, and a batch {settings.batch_p}; lower --batch-p"
+        )
+    found = album.find(listed, settings.image_root, settings.data)
+    found.require_whole()
+    return found
+
+
+def to_embed(settings: EmbedSettings) -> tuple[Album, TrainSettings]:
+    """The images, and the settings with which the network was trained."""
+    trained = TrainSettings(**arguments.read(settings.run_dir, "reid", TrainSettings))
+    if settings.crop_augment in ("center", "five"):
+        trained.require_room_to_crop()
+    if settings.output.suffix in (".json", ".jsonl", ".keras", ".zip"):
+        raise InputError(f"{settings.output} is named like a file of the run; end --filename in .h5")
+    outputs.require_apart(settings.output, [settings.dataset], "--filename")
+    found = album.find(lists.read(settings.dataset), settings.image_root, trained.image_root)
+    found.require_whole()
+    return found, trained
+
+
+class TrainingImages:
+    """A source for `hvdtrain.Loop`."""
+
+    def __init__(self, images: Album, settings: TrainSettings) -> None:
+        self.workers = settings.loading_threads
+        self._settings, self._labels = settings, images.listed.labels()
+        size = settings.pre_crop_size if settings.crop_augment else settings.net_input_size
+        self._read: Callable[[int], np.ndarray] = functools.partial(images.image, size=size)
+        if len(self) * size[0] * size[1] * 3 <= _CACHE_BYTES:
+            self._read = functools.cache(self._read)
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, index: int) -> Example:
+        return {"image": self._read(index), "label": self._labels[index], "index": np.asarray(index)}
+
+    def augment(self, example: Example, rng: np.random.Generator) -> Example:
+        image, (height, width) = example["image"], self._settings.net_input_size
+        if self._settings.flip_augment and rng.random() < 0.5:
+            image = image[:, ::-1]
+        top, left = rng.integers([image.shape[0] - height + 1, image.shape[1] - width + 1])
+        return example | {"image": image[top : top + height, left : left + width]}

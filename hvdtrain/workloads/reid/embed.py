@@ -1,0 +1,53 @@
+"""Embedding a list of images with a trained network."""
+
+import re
+import sys
+from typing import Any
+
+import keras
+
+import hvdtrain
+from hvdtrain.workloads.chunked import compute_and_store
+from hvdtrain.workloads.folded import Folded
+from hvdtrain.workloads.reid import data, embeddings, views
+from hvdtrain.workloads.reid.model import build_model, load_initial_weights
+from hvdtrain.workloads.reid.settings import EmbedSettings, TrainSettings
+
+# Embeddings go to the file after this many batches, which bounds memory.
+_BATCHES_A_WRITE = 16
+
+
+def _restore(model: keras.Model, settings: EmbedSettings, trained: TrainSettings) -> int:
+    """Returns the step of the weights."""
+    if settings.checkpoint is None:
+        return hvdtrain.load_weights(model, settings.run_dir)
+    if not (number := re.fullmatch(r"(?:checkpoint-)?(\d+)", settings.checkpoint)):
+        places = [folder / settings.checkpoint for folder in (settings.run_dir, settings.run_dir / "checkpoints")]
+        return hvdtrain.load_weights(model, next(filter(lambda path: path.is_file(), places), settings.checkpoint))
+    if int(number[1]):
+        return hvdtrain.load_weights(model, settings.run_dir, step=int(number[1]))
+    load_initial_weights(model, trained)
+    return 0
+
+
+def embed(settings: EmbedSettings) -> None:
+    images, trained = hvdtrain.on_chief(data.to_embed, settings)
+    model = build_model(trained)
+    step = _restore(model, settings, trained)
+    if trained.crop_augment != bool(settings.crop_augment):
+        has, fix = (
+            ("with", "give --crop-augment center") if trained.crop_augment else ("without", "leave out --crop-augment")
+        )
+        warning = f"hvdtrain: warning: the network was trained {has} crops, and so at another scale; {fix}"
+        hvdtrain.on_chief(print, warning, file=sys.stderr)
+    names, count, each_view = views.names(settings), len(images.listed), Folded(model)
+    batch_size = max(settings.batch_size // len(names), 1)
+    about: dict[str, Any] = {"step": step, "metric": trained.metric, "image_root": str(images.root.absolute())}
+    output = embeddings.writing(settings.output, (count, trained.embedding_dim), names, settings.aggregator, **about)
+
+    def compute(rows: range) -> Any:
+        return hvdtrain.predict(each_view, views.Views(images, rows, settings, trained), batch_size=batch_size)
+
+    compute_and_store(compute, output, count, batch_size * _BATCHES_A_WRITE, quiet=settings.quiet)
+    if not settings.quiet:
+        hvdtrain.on_chief(print, f"Wrote {count:,} embeddings from step {step} to {settings.output}", flush=True)

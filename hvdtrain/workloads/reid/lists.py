@@ -1,0 +1,85 @@
+"""Lists of images: a row `identity,relative_path` for each, however an editor or a spreadsheet saved them."""
+
+import csv
+import posixpath
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from hvdtrain import InputError
+from hvdtrain.files import text
+
+_SEPARATORS = "\t;,| "
+_FILE_NAME = re.compile(r".*\.[^\W\d]\w{1,3}")
+
+
+@dataclass(frozen=True)
+class ImageList:
+    source: Path
+    identities: list[str]
+    paths: list[str]
+    lines: list[int]
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def labels(self) -> np.ndarray:
+        """A number for each image's identity, in the order in which they first appear."""
+        numbers: dict[str, int] = {}
+        return np.array([numbers.setdefault(identity, len(numbers)) for identity in self.identities], np.int32)
+
+    def checksum(self) -> str:
+        return f"{zlib.crc32(repr((self.labels().tolist(), self.paths)).encode()):08x}"
+
+
+def read(path: Path) -> ImageList:
+    numbered = enumerate(re.split(r"\r\n?|\n", text.read(path, "give the path of a list of images")), 1)
+    lines = {number: line for number, raw in numbered if (line := raw.strip()) and not _is_remark(line)}
+    rows = max((_split(lines, separator) for separator in _SEPARATORS), key=_entries)
+    names_files = [len(cells) > 1 and any(map(_FILE_NAME.fullmatch, cells)) for cells in rows.values()]
+    if any(names_files):
+        # A title and a header name no file. Any line that does is the user's data, and must be whole.
+        first = next(i for i, cells in enumerate(rows.values()) if any(map(_FILE_NAME.fullmatch, cells)))
+        rows = dict(list(rows.items())[first:])
+    if not rows:
+        raise InputError(f"{path} lists no images; give it a row `identity,relative_path` for each")
+    if broken := [number for number, cells in rows.items() if len(cells) != 2 or not all(cells)]:
+        more = f" (and {len(broken) - 1} more)" if broken[1:] else ""
+        raise InputError(
+            f"line {broken[0]} of {path}{more} is {lines[broken[0]][:80]!r}; write it as `identity,relative_path`"
+        )
+    identities, paths = zip(*rows.values(), strict=True)
+    if all(map(_FILE_NAME.fullmatch, identities)) and not any(map(_FILE_NAME.fullmatch, paths)):
+        identities, paths = paths, identities
+    return ImageList(
+        path, list(identities), [posixpath.normpath(name.replace("\\", "/")) for name in paths], list(rows)
+    )
+
+
+def _is_remark(line: str) -> bool:
+    """A comment, or the line with which Excel is told the separator."""
+    return line.startswith("#") or re.fullmatch(r"sep=.?", line) is not None
+
+
+def _split(lines: dict[int, str], separator: str) -> dict[int, list[str]]:
+    """The cells of each line that has any, without empty ones at its ends."""
+    rows = {}
+    for number, line in lines.items():
+        try:
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        except csv.Error:
+            cells = [line]
+        cells = [cell.strip() for cell in cells]
+        if filled := [place for place, cell in enumerate(cells) if cell]:
+            cells = cells[filled[0] : filled[-1] + 1]
+            # Between spaces, the path may have some of its own.
+            rows[number] = [cells[0], " ".join(cells[1:])] if separator == " " and cells[2:] else cells
+    return rows
+
+
+def _entries(rows: dict[int, list[str]]) -> int:
+    """How many rows read as an identity and a path. An identity with a separator inside is a sign of the wrong one."""
+    return sum(len(cells) == 2 and not re.search(r"[,;\t]", cells[0]) for cells in rows.values())

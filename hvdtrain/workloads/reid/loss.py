@@ -1,0 +1,60 @@
+"""The batch-hard triplet loss: each anchor against its farthest positive and its nearest negative."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+_ACTIVE = 1e-5
+
+
+class Embedded(NamedTuple):
+    vectors: tf.Tensor  # (images, dimensions)
+    labels: tf.Tensor  # (images,)
+    positions: tf.Tensor  # (images,): each one's place in the batch
+
+
+def batch_hard(anchors: Embedded, batch: Embedded, *, metric: str, margin: str, k: int) -> dict[str, tf.Tensor]:
+    """For each anchor its `loss`, whether it is `active`, and its `top1` and `precision` among the k - 1 nearest."""
+    # The search needs no gradient, so only the two chosen distances of each anchor stay on the tape.
+    order = _ordering(tf.stop_gradient(anchors.vectors), tf.stop_gradient(batch.vectors), metric)
+    same = anchors.labels[:, None] == batch.labels
+    is_itself = anchors.positions[:, None] == batch.positions
+    far = tf.constant(float("inf"), order.dtype)
+
+    def distance_to(chosen: tf.Tensor) -> tf.Tensor:
+        return _length(anchors.vectors - tf.gather(batch.vectors, chosen), metric)
+
+    # No positive is nearer than the anchor itself, which serves if local mining has left it no other.
+    positive = distance_to(tf.argmax(tf.where(same, order, -far), 1))
+    negative = distance_to(tf.argmin(tf.where(same, far, order), 1))
+    losses = _with_margin(positive - negative, margin)
+    nearest = tf.math.top_k(-tf.where(is_itself, far, order), k - 1).indices
+    right = tf.cast(tf.gather(same, nearest, batch_dims=1), tf.float32)
+    return {
+        "loss": losses,
+        "top1": right[:, 0],
+        "precision": tf.reduce_mean(right, 1),
+        "active": tf.cast(losses > _ACTIVE, tf.float32),
+    }
+
+
+def _length(differences: tf.Tensor, metric: str) -> tf.Tensor:
+    if metric == "cityblock":
+        return tf.reduce_sum(tf.abs(differences), -1)
+    squares = tf.reduce_sum(tf.square(differences), -1)
+    return squares if metric == "sqeuclidean" else tf.sqrt(squares + 1e-12)
+
+
+def _ordering(anchors: tf.Tensor, others: tf.Tensor, metric: str) -> tf.Tensor:
+    """Numbers that rise with the distance, of shape (anchors, others), without a difference for every pair."""
+    if metric == "cityblock":
+        return tf.map_fn(lambda anchor: _length(anchor - others, metric), anchors)
+    # In float32, close neighbours would be lost in the difference of the two terms.
+    anchors, others = tf.cast(anchors, tf.float64), tf.cast(others, tf.float64)
+    return tf.reduce_sum(tf.square(others), 1) - 2 * tf.matmul(anchors, others, transpose_b=True)
+
+
+def _with_margin(gaps: tf.Tensor, margin: str) -> tf.Tensor:
+    if margin == "soft":
+        return tf.nn.softplus(gaps)
+    return gaps if margin == "none" else tf.nn.relu(gaps + float(margin))

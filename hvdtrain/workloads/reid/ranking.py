@@ -1,0 +1,61 @@
+"""Ranking a gallery for each query, and scoring the rankings."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+# A block of distances, or of the gallery in float64, has at most this many numbers.
+_BLOCK = 2**23
+NEAREST = 10
+
+
+@dataclass(frozen=True)
+class Answer:
+    """To one query that has a match."""
+
+    query: int
+    average_precision: float
+    first_match: int  # its place in the ranking, from 0
+    nearest: np.ndarray  # rows of the gallery
+    is_match: np.ndarray  # of each of those
+
+
+def distances(queries: np.ndarray, gallery: np.ndarray, metric: str, batch_size: int) -> Iterator[np.ndarray]:
+    """For each query in turn, float64 of shape (gallery,)."""
+    rows, columns = max(min(batch_size, _BLOCK // len(gallery)), 1), max(_BLOCK // gallery.shape[1], 1)
+    for start in range(0, len(queries), rows):
+        block = queries[start : start + rows]
+        yield from np.hstack(
+            [cdist(block, gallery[at : at + columns], metric) for at in range(0, len(gallery), columns)]
+        )
+
+
+def answers(
+    all_distances: Iterator[np.ndarray],
+    labels: tuple[np.ndarray, np.ndarray],
+    excluded: Callable[[int], np.ndarray],
+    *,
+    trapezoid: bool,
+) -> Iterator[Answer]:
+    """`labels` are those of the queries and of the gallery. Equally distant images rank in the gallery's order."""
+    for query, found in enumerate(all_distances):
+        kept = np.flatnonzero(~excluded(query))
+        order = kept[np.argsort(found[kept], kind="stable")]
+        is_match = labels[1][order] == labels[0][query]
+        if len(places := np.flatnonzero(is_match)):
+            precision = _by_trapezoids(places) if trapezoid else _by_steps(found[order], places)
+            yield Answer(query, precision, int(places[0]), order[:NEAREST].copy(), is_match[:NEAREST].copy())
+
+
+def _by_steps(ranked: np.ndarray, places: np.ndarray) -> float:
+    """As scikit-learn's `average_precision_score`, to which equal distances are one threshold."""
+    matched = ranked[places]
+    return float(np.mean(np.searchsorted(matched, matched, "right") / np.searchsorted(ranked, matched, "right")))
+
+
+def _by_trapezoids(places: np.ndarray) -> float:
+    earlier = np.arange(len(places))
+    before = np.where(places > 0, earlier / np.maximum(places, 1), 1)
+    return float(np.mean(before + (earlier + 1) / (places + 1)) / 2)

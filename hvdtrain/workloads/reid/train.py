@@ -1,0 +1,104 @@
+"""Training the embedding. It differs from the code for one GPU in `gather` and `sync_batch_norm`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import hvdtrain
+from hvdtrain.workloads import arguments
+from hvdtrain.workloads.reid import data, detailed_logs
+from hvdtrain.workloads.reid.loss import Embedded, batch_hard
+from hvdtrain.workloads.reid.model import build_model, load_initial_weights
+from hvdtrain.workloads.reid.sampler import PKSampler
+from hvdtrain.workloads.reid.settings import TrainSettings
+
+_FINAL_RATE = 1e-3
+# A run is resumed only with the same of these.
+_DEFINING = (
+    *("model_name", "head_name", "embedding_dim", "batch_p", "batch_k", "mining", "batch_norm", "margin", "metric"),
+    *("net_input_height", "net_input_width", "pre_crop_height", "pre_crop_width", "flip_augment", "crop_augment"),
+    *("learning_rate", "train_iterations", "decay_start_iteration"),
+)
+
+
+def learning_rate(settings: TrainSettings, step: Any) -> tf.Tensor:
+    """That of `step`, which counts from 1."""
+    start, end = settings.decay_start_iteration, settings.train_iterations
+    if not 0 <= start < end:
+        return tf.constant(settings.learning_rate)
+    return settings.learning_rate * _FINAL_RATE ** (
+        tf.cast(tf.maximum(step - 1 - start, 0), tf.float32) / (end - start)
+    )
+
+
+def step_for(
+    settings: TrainSettings, model: keras.Model, optimizer: Any, micro_batch: int | None
+) -> Callable[[hvdtrain.Batch], dict[str, Any]]:
+    embed = hvdtrain.micro_batched(model, micro_batch)
+
+    def step(batch: hvdtrain.Batch) -> dict[str, Any]:
+        optimizer.learning_rate = rate = learning_rate(settings, batch.step)
+        with tf.GradientTape() as tape:
+            anchors = Embedded(embed(batch.data["image"], training=True), batch.data["label"], batch.positions)
+            candidates = Embedded(*map(hvdtrain.gather, anchors)) if settings.mining == "global" else anchors
+            scores = batch_hard(anchors, candidates, metric=settings.metric, margin=settings.margin, k=settings.batch_k)
+            logs = {name: batch.mean(values) for name, values in scores.items()}
+            scaled_loss = optimizer.scale_loss(logs["loss"])
+        optimizer.apply(tape.gradient(scaled_loss, model.trainable_weights), model.trainable_weights)
+        if settings.detailed_logs:
+            details = {"embeddings": anchors.vectors, "losses": scores["loss"], "indices": batch.data["index"]}
+            logs |= {name: hvdtrain.gather(values) for name, values in details.items()}
+        return logs | {"learning_rate": rate}
+
+    return step
+
+
+def train(settings: TrainSettings) -> None:
+    world = hvdtrain.init(settings.seed)
+    if settings.mining == "local" and settings.batch_p < 2 * world.size:
+        raise hvdtrain.InputError(
+            f"--mining local leaves each of {world.size} ranks under two identities; raise --batch-p or lower -np"
+        )
+    images = hvdtrain.on_chief(data.to_train, settings)
+    run_dir = settings.run_dir or Path("runs") / f"reid-{settings.model_name}"
+    model, optimizer = build_model(settings), keras.optimizers.Adam(settings.learning_rate, epsilon=1e-8)
+    is_new = hvdtrain.on_chief(lambda: not any(run_dir.glob("checkpoints/stage-*.zip")))
+    if is_new:
+        load_initial_weights(model, settings)
+    if settings.batch_norm == "sync":
+        hvdtrain.sync_batch_norm(model)
+    loop = hvdtrain.Loop(
+        data.TrainingImages(images, settings),
+        state={"model": model, "optimizer": optimizer},
+        sampler=PKSampler(images.listed.labels(), settings.batch_p, settings.batch_k, world.seed),
+        steps=settings.train_iterations,
+        run_dir=run_dir,
+        config={"workload": "reid", "list_checksum": images.listed.checksum(), **settings.chosen(_DEFINING)},
+        **settings.loop_options(),
+        shown=("loss", "top1", "precision", "active"),
+    )
+    fits = settings.batch_p * settings.batch_k <= (settings.micro_batch or 0) * world.size
+    step = loop.step(step_for(settings, model, optimizer, None if fits else settings.micro_batch))
+    hvdtrain.on_chief(_announce, settings, images.listed.identities, run_dir, is_new=is_new)
+    paths = np.array([path.encode() for path in images.listed.paths])
+    for turn, batch in enumerate(loop):
+        if turn == 0:
+            # Only now is the folder known to be this run's.
+            found = {"data": None, "train_set": images.listed.source, "image_root": images.root}
+            hvdtrain.on_chief(arguments.write, run_dir, "reid", settings, **found)
+        logs = step(batch)
+        if settings.detailed_logs:
+            rows = {name: logs[name].numpy() for name in ("embeddings", "losses")} | {"fids": paths[logs["indices"]]}
+            hvdtrain.on_chief(detailed_logs.write, run_dir, batch.step, settings.train_iterations, rows)
+    hvdtrain.on_chief(print, f"The network is in {run_dir}; `hvdtrain reid embed` applies it", flush=True)
+
+
+def _announce(settings: TrainSettings, identities: list[str], run_dir: Path, *, is_new: bool) -> None:
+    if is_new and not settings.initial_checkpoint and settings.model_name != "small":
+        print("Starting from random weights; the published results need --initial-checkpoint imagenet")
+    counts = f"{len(identities):,} images of {len(set(identities)):,} identities"
+    print(f"Training on {counts}; writing to {run_dir}", flush=True)

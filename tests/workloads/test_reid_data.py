@@ -1,0 +1,109 @@
+"""Lists and images as people save them."""
+
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from hvdtrain import InputError
+from hvdtrain.workloads.reid import album, data, lists
+from hvdtrain.workloads.reid.settings import TrainSettings
+from tests.harness import people
+
+CLEAN = "0007,a/1.jpg\n-1,a b/2.jpg\nJosé,c/3.png\n"
+SAVED = {
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "header": "identity,relative_path\n" + CLEAN,
+    "title and header": "Our people\n\npid;file name\n" + CLEAN.replace(",", ";"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n , \n"),
+    "excel's hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "spaces around": CLEAN.replace(",", " ,  ").replace("\n", " \n "),
+    "spaces between": CLEAN.replace(",", "   "),
+    "backslashes": CLEAN.replace("/", "\\").replace(",", ",.\\"),
+    "quotes": '"0007","a/1.jpg"\n"-1","a b/2.jpg"\n"José","c/3.png"',
+    "empty columns": CLEAN.replace("\n", ",,\n"),
+    "comments": "# made on Monday, see a.txt\n" + CLEAN,
+    "paths first": "a/1.jpg,0007\na b/2.jpg,-1\nc/3.png,José\n",
+}
+
+
+def listed(folder, content):
+    (folder / "list.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return lists.read(folder / "list.csv")
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_list_reads_as_the_clean_one(tmp_path, name):
+    found = listed(tmp_path, SAVED[name])
+    assert (found.identities, found.paths) == (["0007", "-1", "José"], ["a/1.jpg", "a b/2.jpg", "c/3.png"])
+
+
+def test_comma_in_a_path_survives_another_separator(tmp_path):
+    assert listed(tmp_path, "1;Doe, J/1.jpg\n2;Roe, R/2.jpg\n").paths == ["Doe, J/1.jpg", "Roe, R/2.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "lists no images"),
+        ("a.jpg\n1,b.jpg\n", "line 1 of .* is 'a.jpg'"),
+        ("1,a.jpg\n\n2,\n3,c.jpg,4\n", r"line 3 of .* \(and 1 more\) is '2,'"),
+    ],
+)
+def test_broken_row_is_named(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        listed(tmp_path, content)
+
+
+def test_missing_images_are_reported_together_by_line(tmp_path):
+    people.write(tmp_path)
+    for name in ("0000_c2s1_00.png", "0006_c5s1_00.png"):
+        (tmp_path / "some images" / name).unlink()
+    (tmp_path / "train.csv").write_text("id,path\n" + (tmp_path / "train.csv").read_text())
+    with pytest.raises(InputError, match="2 of the 32 images") as caught:
+        data.check(TrainSettings(data=tmp_path, batch_p=4))
+    assert str(caught.value).splitlines()[1:] == [
+        "  line 3: some images/0000_c2s1_00.png",
+        "  line 33: some images/0006_c5s1_00.png",
+    ]
+
+
+@pytest.mark.parametrize("kept", [0, 200], ids=["empty", "truncated"])
+def test_corrupt_image_is_named(tmp_path, kept):
+    path = people.write(tmp_path) / "some images/0001_c1s1_00.png"
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(InputError, match=r"0001_c1s1_00.png, line 3 of"):
+        album.find(lists.read(tmp_path / "train.csv"), None).image(2)
+
+
+def test_zip_with_an_enclosing_folder_reads_as_the_folder(tmp_path):
+    rows = lists.read(people.write(tmp_path / "set") / "train.csv")
+    shutil.make_archive(tmp_path / "packed", "zip", tmp_path, "set")
+    packed = album.find(rows, tmp_path / "packed.zip")
+    packed.require_whole()
+    assert (packed.image(9) == album.find(rows, None).image(9)).all()
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "I;16", "rotated"])
+def test_any_kind_of_image_is_upright_rgb(tmp_path, mode):
+    upright = np.array([[0, 51, 102], [153, 204, 255]], "uint8")
+    image, exif = Image.fromarray(upright), Image.Exif()
+    if mode == "rotated":
+        image, exif[0x0112] = image.rotate(90, expand=True), 6
+    else:
+        image = Image.fromarray(upright.astype("uint16") * 257) if mode == "I;16" else image.convert(mode)
+    image.save(tmp_path / (name := "a.tif" if mode == "CMYK" else "a.png"), exif=exif)
+    assert album.find(listed(tmp_path, f"1,{name}"), None).image(0).tolist() == np.dstack([upright] * 3).tolist()
+
+
+def test_augmentation_makes_every_flip_and_crop(tmp_path):
+    sizes = {"net_input_height": 4, "net_input_width": 2, "pre_crop_height": 6, "pre_crop_width": 3}
+    settings = TrainSettings(data=people.write(tmp_path), batch_p=2, flip_augment=True, crop_augment=True, **sizes)
+    source = data.TrainingImages(data.to_train(settings), settings)
+    whole, rng = source[0]["image"], np.random.default_rng(0)
+    every = {flip[y : y + 4, x : x + 2].tobytes() for flip in (whole, whole[:, ::-1]) for y in range(3) for x in (0, 1)}
+    assert {source.augment(source[0], rng)["image"].tobytes() for _ in range(200)} == every
