@@ -19,7 +19,8 @@ from tests.harness.processes import HVDTRAIN
 from tests.harness.ranks import on, slow
 from tests.harness.runs import contents, losses
 
-FLAGS = ["--model_name", "small", "--batch_p", 5, "--flip_augment", "--crop_augment", "--net_input_width", 16]
+FLAGS = ["--model_name", "small", "--batch_p", 5, "--flip_augment", "--crop_augment", "--head_name", "fc1024"]
+FLAGS += ["--net_input_width", 16, "--pre_crop_height", 36, "--pre_crop_width", 18]
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +183,7 @@ def test_omniglot_reaches_rank_1_of_88_percent(tmp_path, real_data):
         [*reid, "train", *common, "--data", data, "--model-name", "small", "--crop-augment"], timeout=1200
     )
     for side in ("query", "gallery"):
-        processes.succeed([*reid, "embed", *common, "--dataset", data / f"{side}.csv", "--crop-augment", "center"])
+        processes.succeed([*reid, "embed", *common, "--dataset", data / f"{side}.csv", "--crop-augment", "five"])
         flags += [f"--{side}-dataset", data / f"{side}.csv", f"--{side}-embeddings", tmp_path / f"{side}_embeddings.h5"]
     processes.succeed([*reid, "evaluate", *flags, "--excluder", "diagonal", "--filename", tmp_path / "scores.json"])
     assert json.loads((tmp_path / "scores.json").read_text())["CMC"][0] >= 0.88

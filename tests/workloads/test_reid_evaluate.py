@@ -49,7 +49,8 @@ def test_market_aps_are_scikit_learns_in_under_2_gb(tmp_path, real_data):
         firsts.append((distances < distances[is_match].min()).sum())
     found = json.loads((tmp_path / "out.json").read_text())
     assert len(aps) == 3368
-    assert 0.1 < found["mAP"] == pytest.approx(np.mean(aps)) < 0.9
+    assert 0.1 < np.mean(aps) < 0.9
+    assert found["mAP"] == pytest.approx(np.mean(aps))
     np.testing.assert_allclose(found["aps"], aps, atol=1e-9)
     np.testing.assert_allclose(found["CMC"][:50], [(np.array(firsts) <= rank).mean() for rank in range(50)])
 

@@ -31,7 +31,8 @@ def build_discriminator(settings: TrainSettings) -> keras.Model:
     for level in range(settings.nd_layers):
         weights = initializers.TruncatedNormal(stddev=settings.init_stddev)
         x = layers.Conv2D(settings.df_dim * 2**level, settings.kernel_size, 2, "same", kernel_initializer=weights)(x)
-        x = layers.LeakyReLU(settings.leak)(_norm(settings)(x) if level else x)
+        # Straight after a convolution, TensorFlow's optimizer fails on LeakyReLU's gradient and prints an error.
+        x = layers.LeakyReLU(settings.leak)(_norm(settings)(x)) if level else keras.ops.maximum(x, settings.leak * x)
     logits = layers.Dense(1, kernel_initializer=initializers.RandomNormal(stddev=settings.init_stddev))
     return keras.Model(maps, logits(layers.Flatten()(x)), name="discriminator")
 

@@ -53,7 +53,7 @@ class TrainSettings(TrainingSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("beta1", "beta2", "norm_momentum"):
+        for name in ("beta1", "beta2", "leak", "norm_momentum"):
             if getattr(self, name) >= 1:
                 raise InputError(f"{flag_of(name)} is {getattr(self, name)}; give less than 1")
         if self.flip_labels > 1:

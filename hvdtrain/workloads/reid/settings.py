@@ -14,6 +14,13 @@ METRICS = ("euclidean", "sqeuclidean", "cityblock")
 
 _MODELS = ("resnet_v1_50", "resnet_v1_101", "mobilenet_v1_1_224", "small")
 _HEADS = ("fc1024", "fc1024_normalize", "direct", "direct_normalize")
+_SMALL: dict[str, Any] = {
+    "head_name": "direct",
+    "net_input_height": 32,
+    "net_input_width": 32,
+    "train_iterations": 1500,
+    "learning_rate": 1e-3,
+}
 _ROOT = "the folder or zip file that the list's paths start from"
 
 
@@ -32,7 +39,7 @@ class TrainSettings(TrainingSettings):
     initial_checkpoint: str | None = setting(
         None, "the backbone's first weights: imagenet, hf:OWNER/NAME, a .safetensors or .keras file (default: random)"
     )
-    model_name: str = setting("resnet_v1_50", "small also defaults to 32x32, 2000 steps, rate 0.001", choices=_MODELS)
+    model_name: str = setting("resnet_v1_50", "the backbone; small has defaults of its own, for two cores", choices=_MODELS)
     head_name: str = setting("fc1024", "the layers after the backbone", choices=_HEADS)
     embedding_dim: int = setting(128, "the length of an embedding", least=1)
     batch_p: int = setting(32, "identities a step, over all ranks", least=2)
@@ -96,12 +103,10 @@ class TrainSettings(TrainingSettings):
 
 
 def _small_preset(given: Mapping[str, Any]) -> dict[str, Any]:
-    preset = {"net_input_height": 32, "net_input_width": 32, "train_iterations": 2000, "learning_rate": 1e-3}
-    chosen = preset | dict(given)
-    # In the published proportions.
-    return preset | {
-        "pre_crop_height": chosen["net_input_height"] * 9 // 8,
-        "pre_crop_width": chosen["net_input_width"] * 9 // 8,
+    chosen = {**_SMALL, **given}
+    return _SMALL | {
+        "pre_crop_height": chosen["net_input_height"] * 5 // 4,
+        "pre_crop_width": chosen["net_input_width"] * 5 // 4,
         "decay_start_iteration": chosen["train_iterations"] * 3 // 5,
     }
 
