@@ -10,6 +10,7 @@ from hvdtrain.cli import flags
 from hvdtrain.runtime import environment, launch
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.workloads.cosmogan import settings as cosmogan
+from hvdtrain.workloads.maskrcnn import settings as maskrcnn
 from hvdtrain.workloads.mnist.settings import MnistSettings
 from hvdtrain.workloads.reid import settings as reid
 from hvdtrain.workloads.settings import Settings, TrainingSettings
@@ -27,6 +28,11 @@ def add_commands(commands: Any) -> None:
     _add(group, "cosmogan train", "train the generator and the discriminator", cosmogan.TrainSettings)
     _add(group, "cosmogan sample", "write maps from a trained generator", cosmogan.SampleSettings)
     _add(group, "cosmogan validate", "compare generated maps with real ones", cosmogan.ValidateSettings, on_ranks=False)
+
+    group = flags.command(commands, "maskrcnn", "find and outline objects with Mask R-CNN").commands()
+    _add(group, "maskrcnn train", "train on images with COCO annotations", maskrcnn.TrainSettings)
+    _add(group, "maskrcnn evaluate", "score boxes and masks, and write COCO results", maskrcnn.EvaluateSettings)
+    _add(group, "maskrcnn predict", "draw masks, boxes and labels on images", maskrcnn.PredictSettings)
 
 
 def _add(commands: Any, name: str, job: str, settings: type[Settings], *, on_ranks: bool = True) -> None:

@@ -19,7 +19,7 @@ from keras.src.random.seed_generator import global_seed_generator
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import record
 
-from hvdtrain.parallel import batch_norm, batch_slice, sparse
+from hvdtrain.parallel import batch_norm, batch_slice, single_example, sparse
 from hvdtrain.parallel.collectives import Exchange
 from hvdtrain.parallel.gradient_plan import Form, form_of
 from hvdtrain.parallel.patching import replaced
@@ -161,7 +161,11 @@ class _Call:
     @contextlib.contextmanager
     def _in_pieces(self) -> Iterator[None]:
         notes = batch_slice.notes()
-        with replaced(notes, "in_micro_batch", True) if notes else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if notes:
+                stack.enter_context(replaced(notes, "in_micro_batch", True))
+            if self._of.size <= 2:
+                stack.enter_context(single_example.convolving(in_3d=True))
             yield
         if self._place:
             batch_slice.resume(self._place[0])

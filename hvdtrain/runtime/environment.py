@@ -140,6 +140,10 @@ def wants_startup_log() -> bool:
     return os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0"
 
 
+def uses_onednn() -> bool:
+    return os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower() not in ("0", "false")
+
+
 def sets_threads(kind: str) -> bool:
     """Whether the user chose the size of TensorFlow's `INTRA` or `INTER` thread pool."""
     return f"TF_NUM_{kind}OP_THREADS" in os.environ

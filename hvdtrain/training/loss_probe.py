@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.parallel import batch_norm, batch_slice, micro_batches
+from hvdtrain.parallel import batch_norm, batch_slice, micro_batches, single_example
 from hvdtrain.parallel.batch_slice import Slice
 from hvdtrain.parallel.loss_terms import LossTerms
 from hvdtrain.parallel.patching import replaced
@@ -27,7 +27,8 @@ _EXAMPLES = 4
 
 
 def _call(model: Any, x: Any, *, training: bool) -> Any:
-    return model(x, training=training) if model._call_has_training_arg else model(x)
+    with single_example.convolving(in_3d=tf.executing_eagerly()):
+        return model(x, training=training) if model._call_has_training_arg else model(x)
 
 
 def loss_without_effects(model: Any, data: Any, *, training: bool) -> tf.Tensor:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 
-from hvdtrain.parallel import batch_slice, step_hooks
+from hvdtrain.parallel import batch_slice, single_example, step_hooks
 from hvdtrain.parallel.batch_slice import Slice, StepNotes
 from hvdtrain.parallel.loss_terms import LossTerms
 from hvdtrain.parallel.metric_states import Logs, MetricStates
@@ -49,6 +49,8 @@ class Step:
         self._autograph = autograph
         self._jit_compile = jit_compile
         self._notes = StepNotes()
+        self._is_single = False  # whether the rank has one row
+        self._convolves = False  # whether one row needs a trace of its own
         self.optimizers: list[Any] = []
         self._traces: dict[str, tuple[list[tf.TensorSpec], Callable[..., Any]]] = {}
 
@@ -61,6 +63,7 @@ class Step:
         numbers = tf.constant([*batch._slice, batch.step, batch.epoch, batch.ends_epoch, turn], tf.int64)
         tensors = structures.leaves(batch.data)
         if self.eager:
+            self._is_single = batch.count <= 1
             return self._surround(lambda *args: self._compute(batch.data, *args), tensors, numbers)
         return self.trace(batch)(tensors, numbers)
 
@@ -71,7 +74,8 @@ class Step:
         """The graph for batches like this one. Tracing builds the variables, and changes none."""
         tensors = structures.leaves(batch.data)
         kinds = structures.apply(lambda tensor: f"{tensor.dtype.name}:{tensor.shape.rank}", batch.data)
-        specs, graph = self._traces.get(repr(kinds), ([], None))
+        self._is_single = batch.count <= 1
+        specs, graph = self._traces.get(self._key(kinds), ([], None))
         if graph and all(spec.is_compatible_with(t) for spec, t in zip(specs, tensors, strict=True)):
             return graph
         wanted = [tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype) for tensor in tensors]
@@ -81,8 +85,11 @@ class Step:
         graph = self._trace(kinds, wanted)
         if self._notes.trace_again:
             graph = self._trace(kinds, wanted)
-        self._traces[repr(kinds)] = wanted, graph
+        self._traces[self._key(kinds)] = wanted, graph
         return graph
+
+    def _key(self, kinds: Any) -> str:
+        return repr((kinds, self._is_single and self._convolves))
 
     def _trace(self, structure: Any, specs: list[tf.TensorSpec]) -> Callable[..., Any]:
         def compute(tensors: list[tf.Tensor], numbers: tf.Tensor) -> Any:
@@ -105,7 +112,8 @@ class Step:
         function = self._function
         if self._autograph and not tf.executing_eagerly():
             function = tf.__internal__.autograph.tf_convert(function, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
-        with step_hooks.step_context(self._terms) as self._notes:
+        convolving = single_example.convolving(lambda: setattr(self, "_convolves", True), in_3d=self._is_single)
+        with step_hooks.step_context(self._terms) as self._notes, convolving:
             result = self._states.observe(lambda: function(batch)) if self._states else function(batch)
         self.optimizers = list({id(o): o for o in self.optimizers + self._notes.optimizers}.values())
         return result

@@ -16,7 +16,9 @@ from tests.harness.models import assert_close
 from tests.harness.ranks import slow
 from tests.workloads import timm_features
 
-BUILDERS = {"resnet50": lambda: resnet(50), "resnet101": lambda: resnet(101), "mobilenetv1_100": mobilenet}
+BUILDERS = {f"resnet{depth}": functools.partial(resnet, depth) for depth in (18, 50, 101)} | {
+    "mobilenetv1_100": mobilenet
+}
 
 
 @functools.cache
@@ -40,7 +42,7 @@ def assert_features(backbone, name):
     assert_close(timm_features.sample(backbone(timm_features.images())[-1]), expected, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("name", ["resnet50", slow("resnet101"), "mobilenetv1_100"])
+@pytest.mark.parametrize("name", ["resnet18", slow("resnet50"), slow("resnet101"), "mobilenetv1_100"])
 def test_weights_from_a_file_give_timms_features(name, tmp_path):
     pretrained.load(network(name), saved(made_up(network(name)), tmp_path))
     assert_features(network(name), name)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "timm-features.npz"
-NETWORKS = ("resnet50", "resnet101", "mobilenetv1_100")
+NETWORKS = ("resnet18", "resnet50", "resnet101", "mobilenetv1_100")
 IMAGENET = "resnet50.a1_in1k"
 
 

@@ -14,6 +14,7 @@ import safetensors.numpy
 from hvdtrain import InputError
 
 IMAGENET = {
+    "resnet18": "timm/resnet18.a1_in1k",
     "resnet50": "timm/resnet50.a1_in1k",
     "resnet101": "timm/resnet101.a1_in1k",
     "mobilenetv1_100": "timm/mobilenetv1_100.ra4_e3600_r224_in1k",

@@ -7,7 +7,7 @@ from keras import layers
 
 from hvdtrain.workloads.backbones.blocks import convolution, norm, standardised
 
-_BLOCKS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
+_BLOCKS = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
 
 
 def resnet(depth: int) -> keras.Model:
@@ -19,16 +19,17 @@ def resnet(depth: int) -> keras.Model:
     stages = []
     for stage, blocks in enumerate(_BLOCKS[depth]):
         for block in range(blocks):
-            x = _bottleneck(x, f"layer{stage + 1}-{block}", 64 * 2**stage, 2 if stage and not block else 1)
+            x = _block(x, depth >= 50, f"layer{stage + 1}-{block}", 64 * 2**stage, 2 if stage and not block else 1)
         stages.append(x)
     return keras.Model(images, stages, name=f"resnet{depth}")
 
 
-def _bottleneck(x: Any, name: str, width: int, stride: int) -> Any:
-    shortcut = x
-    if x.shape[-1] != 4 * width:
-        shortcut = norm(convolution(x, f"{name}-downsample-0", 4 * width, 1, stride), f"{name}-downsample-1")
-    x = layers.ReLU()(norm(convolution(x, f"{name}-conv1", width, 1), f"{name}-bn1"))
-    x = layers.ReLU()(norm(convolution(x, f"{name}-conv2", width, 3, stride), f"{name}-bn2"))
-    x = norm(convolution(x, f"{name}-conv3", 4 * width, 1), f"{name}-bn3")
-    return layers.ReLU()(layers.Add()([x, shortcut]))
+def _block(x: Any, is_bottleneck: bool, name: str, width: int, stride: int) -> Any:
+    basic, bottleneck = [(width, 3, stride), (width, 3, 1)], [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+    plan, shortcut = bottleneck if is_bottleneck else basic, x
+    if x.shape[-1] != plan[-1][0]:
+        shortcut = norm(convolution(x, f"{name}-downsample-0", plan[-1][0], 1, stride), f"{name}-downsample-1")
+    for turn, shape in enumerate(plan, 1):
+        x = norm(convolution(x, f"{name}-conv{turn}", *shape), f"{name}-bn{turn}")
+        x = layers.ReLU()(layers.Add()([x, shortcut]) if turn == len(plan) else x)
+    return x

@@ -24,6 +24,7 @@ def draw(figure: Figure, summaries: dict[str, Summary], examples: dict[str, np.n
     for name, (x_label, y_label) in _LABELS.items():
         axes = panels[name]
         axes.set(xlabel=x_label, ylabel=y_label)
+        axes.locator_params("x", nbins=5)
         for (side, summary), style in zip(summaries.items(), ("-", "--"), strict=True):
             curve = summary.curves[name]
             (line,) = axes.plot(curve.x, curve.mean, style, label=f"{side} ({summary.count:,} maps)")
@@ -36,7 +37,7 @@ def draw(figure: Figure, summaries: dict[str, Summary], examples: dict[str, np.n
         axes.spines[["top", "right"]].set_visible(False)
     panels["power"].set_xscale("log", base=2)
     panels["power"].xaxis.set_major_formatter("{x:g}")
-    panels["histogram"].legend(frameon=False)
+    panels["histogram"].legend(frameon=False, loc="upper right")
     _draw_examples(panels["maps"], examples)
 
 

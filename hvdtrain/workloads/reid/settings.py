@@ -18,8 +18,8 @@ _SMALL: dict[str, Any] = {
     "head_name": "direct",
     "net_input_height": 32,
     "net_input_width": 32,
-    "train_iterations": 1500,
-    "learning_rate": 1e-3,
+    "train_iterations": 1000,
+    "learning_rate": 2e-3,
 }
 _ROOT = "the folder or zip file that the list's paths start from"
 
@@ -39,7 +39,9 @@ class TrainSettings(TrainingSettings):
     initial_checkpoint: str | None = setting(
         None, "the backbone's first weights: imagenet, hf:OWNER/NAME, a .safetensors or .keras file (default: random)"
     )
-    model_name: str = setting("resnet_v1_50", "the backbone; small has defaults of its own, for two cores", choices=_MODELS)
+    model_name: str = setting(
+        "resnet_v1_50", "the backbone; small has defaults of its own, for two cores", choices=_MODELS
+    )
     head_name: str = setting("fc1024", "the layers after the backbone", choices=_HEADS)
     embedding_dim: int = setting(128, "the length of an embedding", least=1)
     batch_p: int = setting(32, "identities a step, over all ranks", least=2)

@@ -1,0 +1,69 @@
+"""The box head: its network, its targets, its losses and its detections."""
+
+import keras
+import tensorflow as tf
+from keras import initializers, layers
+
+import hvdtrain
+from hvdtrain.workloads.maskrcnn import boxes, matching
+
+BINS = 7
+
+_WEIGHTS = (10.0, 10.0, 5.0, 5.0)
+_FOREGROUND = 0.5
+_LEAST_SCORE = 0.05
+_NMS = 0.5
+_DETECTIONS = 100
+
+
+def build_box_head(channels: int, units: int, classes: int) -> keras.Model:
+    """Regions to logits of the background and each class, and to deltas of shape (regions, classes, 4)."""
+    regions = keras.Input((BINS, BINS, channels))
+    x = layers.Flatten()(regions)
+    for _ in range(2):
+        x = layers.Dense(units, "relu", kernel_initializer="lecun_uniform")(x)
+    logits = layers.Dense(1 + classes, kernel_initializer=initializers.RandomNormal(0, 0.01))(x)
+    deltas = layers.Dense(4 * classes, kernel_initializer=initializers.RandomNormal(0, 0.001))(x)
+    return keras.Model(regions, [logits, layers.Reshape((classes, 4))(deltas)], name="box_head")
+
+
+def targets(
+    proposals: tf.Tensor, lots: tf.Tensor, example: dict[str, tf.Tensor], count: int
+) -> tuple[tf.Tensor, matching.Targets]:
+    """`count` regions of one image, at most a quarter on objects. `lots` are for the true boxes and the proposals."""
+    truth, labels = example["boxes"], example["labels"]
+    # The true boxes are candidates too, so that the heads learn before the proposals are any good.
+    candidates = tf.concat([truth, proposals], 0)
+    usable = tf.concat([labels > 0, tf.ones(tf.shape(proposals)[:1], tf.bool)], 0)
+    matches = matching.match(candidates, usable, truth, labels, (_FOREGROUND, _FOREGROUND), keep_best=False)
+    wanted = matching.sample(candidates, truth, matches, lots, (count // 4, count), _WEIGHTS)
+    return tf.gather(candidates, wanted.chosen), wanted
+
+
+def losses(
+    outputs: list[tf.Tensor], labels: tf.Tensor, wanted: matching.Targets, batch: hvdtrain.Batch
+) -> dict[str, tf.Tensor]:
+    """Both are divided by the number of sampled regions in the global batch. `labels` is 0 for the background."""
+    logits, deltas = outputs
+    own = tf.einsum("rcd,rc->rd", deltas, tf.one_hot(labels - 1, deltas.shape[1]))
+    return {
+        "class_loss": batch.mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits), wanted.is_used),
+        "box_loss": batch.mean(tf.reduce_sum(tf.abs(own - wanted.deltas), 1), wanted.is_used),
+    }
+
+
+def detect(outputs: list[tf.Tensor], proposals: tf.Tensor, size: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The boxes, scores and labels of one image, the best first."""
+    logits, deltas = outputs
+    scores = tf.nn.softmax(logits)[:, 1:]
+    found = boxes.clip(boxes.decode(deltas, proposals[:, None], _WEIGHTS), size)
+    places = tf.where((scores >= _LEAST_SCORE) & (boxes.area(found) > 0))
+    found, scores, labels = (
+        tf.gather_nd(found, places),
+        tf.gather_nd(scores, places),
+        tf.cast(places[:, 1] + 1, tf.int32),
+    )
+    # Moved apart, boxes of different classes cannot suppress each other.
+    apart = found + tf.cast(labels, tf.float32)[:, None] * (tf.reduce_max(size) + 1) * [1, 0, 1, 0]
+    kept = tf.image.non_max_suppression(apart, scores, _DETECTIONS, _NMS)
+    return tf.gather(found, kept), tf.gather(scores, kept), tf.gather(labels, kept)

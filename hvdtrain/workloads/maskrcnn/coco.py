@@ -1,0 +1,162 @@
+"""Reading a COCO annotation file, and reporting all that is wrong with it at once."""
+
+import json
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from hvdtrain import InputError
+from hvdtrain.files import text
+from hvdtrain.workloads import images
+from hvdtrain.workloads.maskrcnn import segmentation
+from hvdtrain.workloads.maskrcnn.segmentation import Broken, Rle
+
+_PROBLEMS_SHOWN = 20
+_HEADER_THREADS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    category: int  # its id in the file
+    bbox: tuple[float, ...]  # left, top, width, height
+    mask: Rle
+    area: float
+    is_crowd: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Photo:
+    id: Any
+    path: Path
+    height: int
+    width: int
+    # Whether the size, and so any annotation, is that of the image as its EXIF tag turns it.
+    is_upright: bool = True
+    instances: list[Instance] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    source: Path
+    photos: list[Photo]
+    categories: dict[int, str]  # by rising id
+
+    def checksum(self) -> str:
+        content = [(photo.id, [(one.category, one.bbox) for one in photo.instances]) for photo in self.photos]
+        return f"{zlib.crc32(repr((content, list(self.categories))).encode()):08x}"
+
+
+def read(path: Path, folders: list[Path]) -> Dataset:
+    """The images are in whichever of `folders` has the most of the first ones."""
+    stored, problems = _parsed(path), list[str]()
+    categories = _categories(stored["categories"], problems)
+    names = [_file_name(entry) for entry in stored["images"][:50]]
+    folder = max(folders, key=lambda place: sum(_is_file(place / name) for name in names))
+    photos: dict[Any, Photo | None] = {}
+    with ThreadPoolExecutor(_HEADER_THREADS) as pool:
+        for entry, found in zip(
+            stored["images"], pool.map(lambda one: _photo(one, folder), stored["images"]), strict=True
+        ):
+            if isinstance(found, str) or found.id in photos:
+                problems.append(f"image {entry.get('id')!r} {found if isinstance(found, str) else 'is listed twice'}")
+            photos[_key(entry.get("id"))] = None if isinstance(found, str) else found
+    for place, entry in enumerate(stored["annotations"], 1):
+        try:
+            _add(entry, photos, categories)
+        except Broken as error:
+            problems.append(f"annotation {entry.get('id', f'number {place}')} {error}")
+    if problems:
+        rest = len(problems) - _PROBLEMS_SHOWN
+        rows = problems[:_PROBLEMS_SHOWN] + ([f"and {rest:,} more"] if rest > 0 else [])
+        count = f"{len(problems):,} problems" if problems[1:] else "a problem"
+        raise InputError("\n  ".join([f"{path} has {count}; mend or remove these entries, or check --images", *rows]))
+    return Dataset(path, [photo for photo in photos.values() if photo], categories)
+
+
+def _parsed(path: Path) -> dict[str, list[dict[str, Any]]]:
+    content = text.read(path, "give a COCO annotation file")
+    try:
+        stored = json.loads(content)
+    except ValueError as error:
+        raise InputError(f"{path} is not JSON ({error}); mend it, or fetch it again") from None
+    parts = {
+        name: stored.get(name) if isinstance(stored, dict) else None for name in ("images", "categories", "annotations")
+    }
+    # A test set has no annotations.
+    lists = {name: part or [] for name, part in parts.items()}
+    for name, part in lists.items():
+        if not (
+            isinstance(part, list) and all(isinstance(one, dict) for one in part) and (part or name == "annotations")
+        ):
+            raise InputError(f"{path} has no list of {name}; give a file like COCO's instances_train2017.json")
+    return lists
+
+
+def _key(identifier: Any) -> Any:
+    """An id, which some tools write as `7` in one place and as `"7"` or `7.0` in another. None if it is no id."""
+    if isinstance(identifier, float) and identifier.is_integer():
+        return int(identifier)
+    if isinstance(identifier, str) and identifier.isdecimal() and str(int(identifier)) == identifier:
+        return int(identifier)
+    return identifier if isinstance(identifier, int | str) else None
+
+
+def _categories(entries: list[dict[str, Any]], problems: list[str]) -> dict[int, str]:
+    categories = {}
+    for entry in entries:
+        if not isinstance(number := _key(entry.get("id")), int) or number in categories:
+            problems.append(f"category {entry.get('name')!r} needs a whole number of its own as its id")
+        else:
+            categories[number] = str(entry.get("name", number))
+    return dict(sorted(categories.items()))
+
+
+def _file_name(entry: dict[str, Any]) -> str:
+    return str(entry.get("file_name", "")).replace("\\", "/")
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:
+        return False
+
+
+def _photo(entry: dict[str, Any], folder: Path) -> Photo | str:
+    """Or what is wrong with it."""
+    if (key := _key(entry.get("id"))) is None or not _file_name(entry):
+        return "needs an id and a file_name"
+    if not _is_file(path := folder / _file_name(entry)):
+        return f"is missing: {path}"
+    try:
+        upright, stored = images.sizes(path)
+    except images.Undecodable as error:
+        return f"cannot be read: {path} ({error})"
+    claimed = (_key(entry["height"]), _key(entry["width"])) if entry.get("height") and entry.get("width") else upright
+    if claimed not in (upright, stored):
+        return f"is {claimed[1]}x{claimed[0]} here, and {path} is {upright[1]}x{upright[0]}"
+    return Photo(key, path, *claimed, is_upright=claimed == upright)
+
+
+def _add(entry: dict[str, Any], photos: dict[Any, Photo | None], categories: dict[int, str]) -> None:
+    if (key := _key(entry.get("image_id"))) not in photos:
+        raise Broken(f"belongs to image {entry.get('image_id')!r}, which is not listed")
+    if (category := _key(entry.get("category_id"))) not in categories:
+        raise Broken(f"has category {entry.get('category_id')!r}, which is not listed")
+    if (photo := photos[key]) is None:
+        return
+    mask = segmentation.as_rle(entry.get("segmentation") or [], photo.height, photo.width)
+    bbox = segmentation.numbers(entry["bbox"], "a bbox") if entry.get("bbox") else coco_mask.toBbox(mask)
+    if len(bbox) != 4 or min(bbox[2:]) < 0:
+        raise Broken(f"has the bbox {entry['bbox']}, which is not left, top, width and height")
+    if (crowd := _key(entry.get("iscrowd") or 0)) not in (0, 1):
+        raise Broken(f"has iscrowd {entry['iscrowd']!r}, which is neither 0 nor 1")
+    if not entry.get("segmentation") and not crowd and (min(bbox[2:]) > 0 or not entry.get("bbox")):
+        raise Broken("has no segmentation")
+    area = entry["area"] if isinstance(entry.get("area"), int | float) else coco_mask.area(mask)
+    photo.instances.append(Instance(category, tuple(np.asarray(bbox).tolist()), mask, float(area), bool(crowd)))

@@ -1,0 +1,103 @@
+"""Finding and checking what a command names."""
+
+import dataclasses
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from hvdtrain import InputError
+from hvdtrain.files import outputs
+from hvdtrain.workloads import arguments, images
+from hvdtrain.workloads.maskrcnn import coco
+from hvdtrain.workloads.maskrcnn.coco import Dataset, Photo
+from hvdtrain.workloads.maskrcnn.settings import EvaluateSettings, PredictSettings, TrainSettings
+
+# A larger file takes too long to read twice, and is left to the chief.
+_CHECKED_BYTES = 10 * 2**20
+_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
+
+
+@dataclass(frozen=True)
+class Classes:
+    """The categories of a run, in the order of the network's outputs."""
+
+    category_ids: list
+    category_names: list
+
+
+def check(settings: TrainSettings | EvaluateSettings | PredictSettings) -> None:
+    """Raise if the data that the user named cannot be used."""
+    if isinstance(settings, PredictSettings):
+        trained_with(settings.run_dir)
+        to_predict(settings)
+        return
+    path, folders = _files(settings if isinstance(settings, TrainSettings) else _with_data(settings))
+    if not path.is_file() or path.stat().st_size < _CHECKED_BYTES:
+        coco.read(path, folders)
+
+
+def trained_with(run_dir: Path) -> tuple[TrainSettings, Classes]:
+    stored = arguments.read(run_dir, "maskrcnn", TrainSettings)
+    stored.pop("data", None)
+    return TrainSettings(**stored), Classes(**arguments.read(run_dir, "maskrcnn", Classes))
+
+
+def to_train(settings: TrainSettings) -> Dataset:
+    dataset = coco.read(*_files(settings))
+    if not any(photo.instances for photo in dataset.photos):
+        raise InputError(f"{dataset.source} has no annotations; give a file that has some")
+    return dataset
+
+
+def to_evaluate(settings: EvaluateSettings) -> tuple[Dataset, Path]:
+    """The images, and the file for the results."""
+    path, folders = _files(_with_data(settings))
+    output = settings.output or settings.run_dir / f"{path.stem}_results.json"
+    own = [settings.run_dir / name for name in (arguments.FILE, "config.json", "metrics.jsonl", "model.keras")]
+    outputs.require_apart(output, [path, *own], "--output")
+    return coco.read(path, folders), output
+
+
+def to_predict(settings: PredictSettings) -> list[Photo]:
+    """The `id` of each photo is the path of its picture."""
+    if not settings.images.exists():
+        raise InputError(f"{settings.images} does not exist; check --images")
+    paths = [settings.images]
+    if settings.images.is_dir():
+        paths = sorted(p for p in settings.images.iterdir() if p.suffix.lower() in _SUFFIXES and p.name[0] != ".")
+    if not paths:
+        raise InputError(f"{settings.images} has no images; give a folder of JPEG or PNG files")
+    folder, stems = settings.output or settings.run_dir / "predictions", Counter(path.stem for path in paths)
+    if folder.exists() and folder.samefile(paths[0].parent):
+        raise InputError(f"{folder} holds the images themselves; choose another --output")
+    photos, problems = [], []
+    for path in paths:
+        try:
+            picture = folder / f"{path.stem if stems[path.stem] == 1 else path.name}.jpg"
+            photos.append(Photo(picture, path, *images.sizes(path)[0]))
+        except images.Undecodable as error:
+            problems.append(f"\n  {path}: {error}")
+    if problems:
+        raise InputError(f"{len(problems)} of the images cannot be read; replace or remove them{''.join(problems)}")
+    return photos
+
+
+def _with_data(settings: EvaluateSettings) -> EvaluateSettings:
+    stored = arguments.read(settings.run_dir, "maskrcnn", TrainSettings)
+    return dataclasses.replace(settings, data=settings.data or stored.get("data"))
+
+
+def _files(settings: TrainSettings | EvaluateSettings) -> tuple[Path, list[Path]]:
+    """The annotation file, and the folders that its images may be in."""
+    path = settings.annotations or settings.data
+    if path is None:
+        raise InputError("no images were named; give --data in COCO's layout, or --annotations and --images")
+    if path.is_dir():
+        found = {one.stem.removeprefix("instances_"): one for one in sorted(path.glob("annotations/instances_*.json"))}
+        if settings.split not in found:
+            fix = f"choose --split from {', '.join(found)}" if found else "name the file with --annotations"
+            raise InputError(f"{path} has no annotations/instances_{settings.split}.json; {fix}")
+        path = found[settings.split]
+    split, above = path.stem.removeprefix("instances_"), path.absolute().parent.parent
+    beside = [above / split, above / "images" / split, path.parent, path.parent / "images", above / "images"]
+    return path, [settings.images] if settings.images else beside

@@ -1,0 +1,80 @@
+"""Finding objects in photos, each photo on one rank."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import hvdtrain
+from hvdtrain.workloads.chunked import compute_and_store
+from hvdtrain.workloads.maskrcnn import box_head, canvas, results, rpn
+from hvdtrain.workloads.maskrcnn.coco import Photo
+from hvdtrain.workloads.maskrcnn.model import MaskRcnn
+from hvdtrain.workloads.maskrcnn.results import Detection
+from hvdtrain.workloads.maskrcnn.settings import TrainSettings
+
+# Ranks wait for each other only after this many photos each.
+_PHOTOS_A_TURN = 32
+
+
+class Detector(keras.Model):
+    """A batch of one photo to its detections as JSON, so that pasting the masks is split over the ranks too."""
+
+    def __init__(self, network: MaskRcnn) -> None:
+        super().__init__()
+        self._network, self.model, self.built, self.jit_compile = network, network.model, True, False
+
+    def predict_step(self, data: dict[str, tf.Tensor]) -> tf.Tensor:
+        network, size = self._network, data["size"][0]
+        pyramid, scores = network.pyramid(data["image"])
+        proposals, _ = rpn.propose(scores, 0, size, network.settings.proposals // 2)
+        outputs = [output[:-1] for output in network.classify(pyramid, *_never_none(proposals))]
+        found, scores, labels = box_head.detect(outputs, proposals, size)
+        masks = tf.sigmoid(network.outline(pyramid, *_never_none(found), tf.pad(labels, [[0, 1]]))[:-1])
+        given = [found, scores, labels, masks, size, data["original"][0]]
+        return tf.reshape(
+            tf.numpy_function(lambda *arrays: json.dumps(results.describe(*arrays)), given, tf.string), [1]
+        )
+
+
+def _never_none(regions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The regions with a spare one at the end, and the image that each is of."""
+    return tf.pad(regions, [[0, 1], [0, 0]]), tf.zeros(tf.shape(regions)[:1] + 1, tf.int32)
+
+
+class _Canvases:
+    def __init__(self, photos: list[Photo], settings: TrainSettings) -> None:
+        self._photos, self._settings = photos, settings
+
+    def __len__(self) -> int:
+        return len(self._photos)
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        photo = self._photos[index]
+        return canvas.load(photo, self._settings) | {"original": np.array([photo.height, photo.width])}
+
+
+def detect(
+    photos: list[Photo],
+    network: MaskRcnn,
+    checkpoint: tuple[Path, int | None],
+    take: Callable[[Photo, list[Detection]], object],
+) -> int:
+    """Call `take` on the chief for each photo, and return the step of the weights. Every rank must call."""
+    step = hvdtrain.load_weights(network.model, checkpoint[0], step=checkpoint[1])
+    detector, ranks = Detector(network), hvdtrain.init().size
+
+    def compute(rows: range) -> Any:
+        return hvdtrain.predict(detector, _Canvases(photos[rows.start : rows.stop], network.settings), batch_size=ranks)
+
+    def store(rows: range, found: np.ndarray) -> None:
+        for row, described in zip(rows, found, strict=True):
+            take(photos[row], json.loads(described))
+
+    compute_and_store(compute, contextlib.nullcontext(store), len(photos), ranks * _PHOTOS_A_TURN)
+    return step

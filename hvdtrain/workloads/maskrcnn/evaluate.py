@@ -1,0 +1,40 @@
+"""Scoring a trained network on annotated photos."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import hvdtrain
+from hvdtrain.files import outputs
+from hvdtrain.workloads.maskrcnn import data, detector, scoring
+from hvdtrain.workloads.maskrcnn.coco import Dataset
+from hvdtrain.workloads.maskrcnn.model import MaskRcnn
+from hvdtrain.workloads.maskrcnn.settings import EvaluateSettings
+
+
+def evaluate(settings: EvaluateSettings) -> None:
+    trained, classes = hvdtrain.on_chief(data.trained_with, settings.run_dir)
+    dataset, output = hvdtrain.on_chief(data.to_evaluate, settings)
+    ids, found = hvdtrain.on_chief(scoring.category_ids, classes, dataset), list[dict[str, Any]]()
+    step = detector.detect(
+        dataset.photos,
+        MaskRcnn(trained, len(classes.category_ids)),
+        (settings.run_dir, settings.checkpoint),
+        lambda photo, detections: found.extend(scoring.as_results(photo, detections, ids)),
+    )
+    hvdtrain.on_chief(_report, dataset, found, output, step)
+
+
+def _report(dataset: Dataset, found: list[dict[str, Any]], output: Path, step: int) -> None:
+    with outputs.writing(output, "--output") as partial:
+        partial.write_text(json.dumps(found) + "\n")
+    print(f"Wrote {len(found):,} detections in {len(dataset.photos):,} images from step {step} to {output}")
+    if not any(photo.instances for photo in dataset.photos):
+        print(f"{dataset.source} has no annotations to score them by", flush=True)
+        return
+    summary = []
+    for kind, name in (("bbox", "box"), ("segm", "mask")):
+        print(f"{name.capitalize()} scores:")
+        mean, at_half, *_ = scoring.score(dataset, found, kind)
+        summary.append(f"{name} AP {mean:.3f}  {name} AP50 {at_half:.3f}")
+    print("  ".join(summary), flush=True)

@@ -1,0 +1,86 @@
+"""Photos as training examples, and batches of photos that have one canvas."""
+
+import numpy as np
+from PIL import Image
+from pycocotools import mask as coco_mask
+
+from hvdtrain.workloads.maskrcnn import canvas, segmentation
+from hvdtrain.workloads.maskrcnn.coco import Dataset, Instance, Photo
+from hvdtrain.workloads.maskrcnn.settings import TrainSettings
+
+CROWD = -1
+# A mask is kept as a picture of its own box, at four times the side of what the network predicts.
+_MASK_SIDE = 112
+
+Example = dict[str, np.ndarray]
+
+
+def corners(instance: Instance, photo: Photo) -> np.ndarray:
+    left, top, width, height = instance.bbox
+    return np.clip([left, top, left + width, top + height], 0, [photo.width, photo.height] * 2)
+
+
+def has_area(instance: Instance, photo: Photo) -> bool:
+    box = corners(instance, photo)
+    return bool((box[2:] - box[:2] > 0.01).all() and (instance.is_crowd or coco_mask.area(instance.mask)))
+
+
+class TrainingPhotos:
+    """A source for `hvdtrain.Loop`.
+
+    Beside `image` and `size`, an example has as many rows as the fullest photo of `boxes`, of `masks`, and of
+    `labels`: from 1 for a class, `CROWD`, or 0 for a row that is not used.
+    """
+
+    def __init__(self, dataset: Dataset, settings: TrainSettings) -> None:
+        self._photos, self._settings = dataset.photos, settings
+        self._labels = {category: label for label, category in enumerate(dataset.categories, 1)}
+        self._rows = max(1, *(len(photo.instances) for photo in self._photos))
+
+    def __len__(self) -> int:
+        return len(self._photos)
+
+    def __getitem__(self, index: int) -> Example:
+        photo = self._photos[index]
+        example = canvas.load(photo, self._settings)
+        boxes, labels = np.zeros((self._rows, 4), np.float32), np.zeros(self._rows, np.int32)
+        masks = np.zeros((self._rows, _MASK_SIDE, _MASK_SIDE), np.uint8)
+        for row, instance in enumerate(one for one in photo.instances if has_area(one, photo)):
+            boxes[row], labels[row] = corners(instance, photo), self._labels[instance.category]
+            if instance.is_crowd:
+                labels[row] = CROWD
+            else:
+                whole = Image.fromarray(segmentation.decode(instance.mask) * np.uint8(255))
+                masks[row] = whole.resize(masks.shape[1:], Image.Resampling.BILINEAR, tuple(boxes[row].tolist()))
+        boxes *= np.tile(example["size"][::-1] / (photo.width, photo.height), 2)
+        return example | {"boxes": boxes, "labels": labels, "masks": masks}
+
+    def augment(self, example: Example, rng: np.random.Generator) -> Example:
+        if not self._settings.flip or rng.random() < 0.5:
+            return example
+        image, width = example["image"].copy(), int(example["size"][1])
+        image[:, :width] = example["image"][:, width - 1 :: -1]
+        boxes = example["boxes"][:, [2, 1, 0, 3]] * np.float32([-1, 1, -1, 1]) + np.float32([width, 0, width, 0])
+        return example | {"image": image, "boxes": boxes, "masks": example["masks"][:, :, ::-1]}
+
+
+class CanvasSampler:
+    """A `sampler` for `hvdtrain.Loop`. A pass has each photo once, so the last batch of a canvas may be smaller."""
+
+    def __init__(self, photos: list[Photo], settings: TrainSettings, seed: int) -> None:
+        _, kinds = np.unique([canvas.shape_of(photo, settings) for photo in photos], axis=0, return_inverse=True)
+        self._groups = [np.flatnonzero(kinds == kind) for kind in range(kinds.max() + 1)]
+        self._size, self._seed = settings.batch_size, seed
+        self._pass = 0, self._batches(0)
+
+    def __call__(self, step: int, rng: np.random.Generator) -> np.ndarray:
+        passes, turn = divmod(step - 1, len(self._pass[1]))
+        if self._pass[0] != passes:
+            self._pass = passes, self._batches(passes)
+        return self._pass[1][turn]
+
+    def _batches(self, passes: int) -> list[np.ndarray]:
+        random = np.random.RandomState([self._seed, passes])
+        groups = [random.permutation(group) for group in self._groups]
+        batches = [group[start : start + self._size] for group in groups for start in range(0, len(group), self._size)]
+        return [batches[index] for index in random.permutation(len(batches))]

@@ -1,0 +1,25 @@
+"""The feature pyramid (Lin et al. 2017)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import layers
+
+STRIDES = (4, 8, 16, 32, 64)
+
+
+def build_fpn(stage_channels: Sequence[int], channels: int) -> keras.Model:
+    """A backbone's four stages to five maps of `channels`, at `STRIDES`. The image's sides must divide by 32."""
+    stages = [keras.Input((None, None, width)) for width in stage_channels]
+    levels, above = [], None
+    for stage in reversed(stages):
+        merged = layers.Conv2D(channels, 1)(stage)
+        above = merged if above is None else layers.Add()([merged, _doubled(above)])
+        levels.insert(0, layers.Conv2D(channels, 3, padding="same")(above))
+    return keras.Model(stages, [*levels, layers.MaxPooling2D(1, 2)(levels[-1])], name="fpn")
+
+
+def _doubled(level: Any) -> Any:
+    """What `UpSampling2D` gives. On a CPU, that layer's gradient makes oneDNN print an error."""
+    return keras.ops.depth_to_space(layers.Concatenate()([level] * 4), 2)

@@ -1,0 +1,100 @@
+"""The region proposal network: anchors, its head, its targets, its losses and its proposals."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import keras
+import tensorflow as tf
+from keras import initializers, layers
+
+import hvdtrain
+from hvdtrain.workloads.maskrcnn import boxes, matching
+from hvdtrain.workloads.maskrcnn.fpn import STRIDES
+
+_RATIOS = (0.5, 1.0, 2.0)
+_THRESHOLDS = (0.3, 0.7)
+_SAMPLES = (128, 256)
+_NMS = 0.7
+_SMOOTH_BELOW = 1 / 9
+_LEAST_SIDE = 0.1
+
+
+class Scores(NamedTuple):
+    """Over the anchors of all levels."""
+
+    logits: tf.Tensor  # (images, anchors)
+    deltas: tf.Tensor  # (images, anchors, 4)
+    anchors: tf.Tensor  # (anchors, 4)
+    counts: list[tf.Tensor]  # of each level
+
+
+def build_rpn(channels: int) -> keras.Model:
+    level = keras.Input((None, None, channels))
+    x = layers.Conv2D(channels, 3, 1, "same", activation="relu", kernel_initializer=initializers.RandomNormal(0, 0.01))(
+        level
+    )
+    outputs = [
+        layers.Conv2D(n * len(_RATIOS), 1, kernel_initializer=initializers.RandomNormal(0, 0.01))(x) for n in (1, 4)
+    ]
+    return keras.Model(level, outputs, name="rpn")
+
+
+def anchors_of(height: tf.Tensor, width: tf.Tensor, stride: int, size: float) -> tf.Tensor:
+    """Of shape (height * width * ratios, 4), around the centre of each cell."""
+    x, y = tf.meshgrid(*((tf.cast(tf.range(cells), tf.float32) + 0.5) * stride for cells in (width, height)))
+    halves = tf.constant([[size / 2 / ratio**0.5, size / 2 * ratio**0.5] for ratio in _RATIOS])
+    return tf.reshape(tf.stack([x, y, x, y], -1)[:, :, None] + tf.concat([-halves, halves], 1), [-1, 4])
+
+
+def score(network: keras.Model, pyramid: Sequence[tf.Tensor], anchor_size: int) -> Scores:
+    logits, deltas, anchors = [], [], []
+    for level, stride in zip(pyramid, STRIDES, strict=True):
+        count, height, width = tf.unstack(tf.shape(level)[:3])
+        own = network(level)
+        logits.append(tf.reshape(own[0], [count, -1]))
+        deltas.append(tf.reshape(own[1], [count, -1, 4]))
+        anchors.append(anchors_of(height, width, stride, anchor_size * stride / STRIDES[0]))
+    return Scores(tf.concat(logits, 1), tf.concat(deltas, 1), tf.concat(anchors, 0), [tf.shape(a)[0] for a in anchors])
+
+
+def _on_image(anchors: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """Anchors on the padding take no part."""
+    return tf.reduce_all(boxes.centres(anchors) < size[::-1], 1)
+
+
+def targets(anchors: tf.Tensor, example: dict[str, tf.Tensor], seed: tf.Tensor) -> matching.Targets:
+    usable, truth = _on_image(anchors, example["size"]), example["boxes"]
+    matches = matching.match(anchors, usable, truth, example["labels"], _THRESHOLDS, keep_best=True)
+    lots = tf.random.stateless_uniform(tf.shape(usable), seed)
+    return matching.sample(anchors, truth, matches, lots, _SAMPLES, (1, 1, 1, 1))
+
+
+def losses(scores: Scores, wanted: matching.Targets, batch: hvdtrain.Batch) -> dict[str, tf.Tensor]:
+    """Both are divided by the number of sampled anchors in the global batch."""
+    logits, deltas = (tf.gather(found, wanted.chosen, batch_dims=1) for found in (scores.logits, scores.deltas))
+    is_positive, errors = tf.cast(wanted.is_positive, tf.float32), tf.abs(deltas - wanted.deltas)
+    smooth = tf.where(errors < _SMOOTH_BELOW, errors**2 / (2 * _SMOOTH_BELOW), errors - _SMOOTH_BELOW / 2)
+    return {
+        "rpn_class_loss": batch.mean(tf.nn.sigmoid_cross_entropy_with_logits(is_positive, logits), wanted.is_used),
+        "rpn_box_loss": batch.mean(is_positive * tf.reduce_sum(smooth, -1), wanted.is_used),
+    }
+
+
+def propose(scores: Scores, image: tf.Tensor | int, size: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """At most `count` boxes of one image, the best first, and the anchor that each came from."""
+    logits, deltas = (tf.stop_gradient(found[image]) for found in (scores.logits, scores.deltas))
+    usable = tf.split(_on_image(scores.anchors, size), scores.counts)
+    kept, sources, start = [], [], 0
+    for on_image, anchors in zip(usable, scores.counts, strict=True):
+        rows = start + tf.cast(tf.where(on_image)[:, 0], tf.int32)
+        rows = tf.gather(rows, tf.math.top_k(tf.gather(logits, rows), tf.minimum(count, tf.size(rows))).indices)
+        found = boxes.clip(boxes.decode(tf.gather(deltas, rows), tf.gather(scores.anchors, rows)), size)
+        is_box = tf.reduce_all(boxes.sides(found) >= _LEAST_SIDE, 1)
+        found, rows = found[is_box], rows[is_box]
+        apart = tf.image.non_max_suppression(found, tf.gather(logits, rows), count, _NMS)
+        kept.append(tf.gather(found, apart))
+        sources.append(tf.gather(rows, apart))
+        start += anchors
+    rows = tf.concat(sources, 0)
+    best = tf.math.top_k(tf.gather(logits, rows), tf.minimum(count, tf.size(rows))).indices
+    return tf.gather(tf.concat(kept, 0), best), tf.gather(rows, best)

@@ -1,0 +1,86 @@
+"""Training the network."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+import hvdtrain
+from hvdtrain.workloads import arguments
+from hvdtrain.workloads.maskrcnn import data, examples, losses
+from hvdtrain.workloads.maskrcnn.coco import Dataset
+from hvdtrain.workloads.maskrcnn.model import MaskRcnn
+from hvdtrain.workloads.maskrcnn.settings import TrainSettings
+
+# The rate falls tenfold after each of these ninths of the run: 120,000 and 160,000 of 180,000 steps.
+_DROPS = (6, 8)
+# A run is resumed only with the same of these.
+_DEFINING = (
+    *("backbone", "frozen_stages", "batch_size", "optimizer", "learning_rate", "schedule_steps", "warmup_steps"),
+    *("weight_decay", "flip", "short_side", "long_side", "channels", "box_units", "anchor_size", "proposals", "rois"),
+)
+
+
+def learning_rate(settings: TrainSettings, step: Any) -> tf.Tensor:
+    """That of `step`, which counts from 1."""
+    drops = sum(tf.cast(step * 9 > settings.schedule_steps * ninths, tf.float32) for ninths in _DROPS)
+    warmth = tf.minimum(tf.cast(step, tf.float32) / max(settings.warmup_steps, 1), 1.0)
+    return settings.learning_rate * warmth * 0.1**drops
+
+
+def step_for(network: MaskRcnn, optimizer: Any) -> Callable[[hvdtrain.Batch], dict[str, Any]]:
+    settings, weights = network.settings, network.model.trainable_weights
+    kernels = [weight for weight in weights if weight.name == "kernel" and settings.weight_decay]
+
+    # There is no Python control flow on tensors to convert, and converting takes seconds at each trace.
+    @tf.autograph.experimental.do_not_convert
+    def step(batch: hvdtrain.Batch) -> dict[str, Any]:
+        optimizer.learning_rate = rate = learning_rate(settings, batch.step)
+        with tf.GradientTape() as tape:
+            parts = losses.compute(network, batch)
+            loss = tf.add_n(list(parts.values()))
+            scaled_loss = optimizer.scale_loss(loss + settings.weight_decay * sum(map(tf.nn.l2_loss, kernels)))
+        optimizer.apply(tape.gradient(scaled_loss, weights), weights)
+        return {"loss": loss, **parts, "learning_rate": rate}
+
+    return step
+
+
+def train(settings: TrainSettings) -> None:
+    world = hvdtrain.init(settings.seed)
+    dataset = hvdtrain.on_chief(data.to_train, settings)
+    run_dir = settings.run_dir or Path("runs") / f"maskrcnn-{settings.preset}"
+    network = MaskRcnn(settings, len(dataset.categories))
+    if hvdtrain.on_chief(lambda: not any(run_dir.glob("checkpoints/stage-*.zip"))):
+        network.load_initial_weights()
+    optimizer = keras.optimizers.SGD(momentum=0.9) if settings.optimizer == "sgd" else keras.optimizers.Adam()
+    loop = hvdtrain.Loop(
+        examples.TrainingPhotos(dataset, settings),
+        state={"model": network.model, "optimizer": optimizer},
+        sampler=examples.CanvasSampler(dataset.photos, settings, world.seed),
+        steps=settings.schedule_steps,
+        run_dir=run_dir,
+        config={"workload": "maskrcnn", "data_checksum": dataset.checksum(), **settings.chosen(_DEFINING)},
+        shown=("loss", "class_loss", "box_loss", "mask_loss"),
+        **settings.loop_options(),
+    )
+    step = loop.step(step_for(network, optimizer))
+    hvdtrain.on_chief(_announce, dataset, run_dir)
+    for turn, batch in enumerate(loop):
+        if turn == 0:
+            # Only now is the folder known to be this run's.
+            classes = data.Classes(list(dataset.categories), list(dataset.categories.values()))
+            hvdtrain.on_chief(arguments.write, run_dir, "maskrcnn", settings, **vars(classes))
+        step(batch)
+    hvdtrain.on_chief(print, f"The network is in {run_dir}; `hvdtrain maskrcnn evaluate` scores it", flush=True)
+
+
+def _announce(dataset: Dataset, run_dir: Path) -> None:
+    usable = [examples.has_area(instance, photo) for photo in dataset.photos for instance in photo.instances]
+    skipped = f", and leaving out {usable.count(False):,} of no area" if not all(usable) else ""
+    print(
+        f"Training on {len(dataset.photos):,} images with {sum(usable):,} annotations{skipped}; writing to {run_dir}",
+        flush=True,
+    )

@@ -1,0 +1,113 @@
+"""`hvdtrain maskrcnn train`, `evaluate` and `predict`."""
+
+import json
+import re
+import shutil
+
+import keras
+import numpy as np
+import pytest
+from PIL import Image
+
+from hvdtrain.workloads.maskrcnn import losses as loss_module
+from tests.harness import commands, processes, shapes
+from tests.harness.processes import HVDTRAIN
+from tests.harness.ranks import on, slow
+from tests.harness.runs import lines, losses
+
+FLAGS = ["--preset", "small", "--initial-checkpoint", "none", "--short-side", 64, "--long-side", 85]
+FLAGS += ["--optimizer", "sgd", "--learning-rate", 0.01, "--warmup-steps", 0, "--weight-decay", 1e-4]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Four lying images, one of them empty, and a standing one that makes a batch of its own."""
+    return shapes.write(tmp_path_factory.mktemp("shapes"))
+
+
+def train(world, folder, run_dir, *more):
+    """Returns the number of traces."""
+    plain, traces = loss_module.compute, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loss_module, "compute", lambda *args: traces.append(1) or plain(*args))
+        commands.run(world, "maskrcnn", "train", "--data", folder, "--run-dir", run_dir, *FLAGS, *more)
+    return len(traces)
+
+
+@pytest.fixture(scope="module")
+def trained(one_rank, folder, tmp_path_factory):
+    one_rank(train, folder, run_dir := tmp_path_factory.mktemp("run"), "--steps", 3)
+    return run_dir
+
+
+@on(2, slow(3))
+def test_losses_are_those_of_one_rank_with_an_empty_image_and_an_idle_rank(ranks, folder, trained, tmp_path):
+    reply = ranks.observe(train, folder, tmp_path, "--steps", 3)
+    assert len(lines(tmp_path)) == 3
+    for name in ("loss", "rpn_class_loss", "rpn_box_loss", "class_loss", "box_loss", "mask_loss"):
+        np.testing.assert_allclose(losses(tmp_path, name), losses(trained, name), rtol=1e-3)
+        assert min(losses(tmp_path, name)) > 0
+    assert reply.warnings == []
+    # The first trace makes the optimizer's variables, and is repeated. One more serves all other canvases.
+    assert max(reply.values) <= 3
+    assert keras.saving.load_model(tmp_path / "model.keras").get_layer("mask_head").output_shape == (None, 28, 28, 2)
+
+
+@on(slow(2))
+def test_step_with_no_object_on_any_rank_has_finite_losses(ranks, tmp_path):
+    def only_crowds(stored):
+        stored["annotations"] = [entry | {"iscrowd": 1} for entry in stored["annotations"]]
+
+    reply = ranks.observe(train, shapes.write(tmp_path / "data", only_crowds), tmp_path / "run", "--steps", 2)
+    assert [losses(tmp_path / "run", name) for name in ("box_loss", "mask_loss")] == [[0, 0]] * 2
+    assert min(losses(tmp_path / "run")) > 0
+    assert reply.warnings == []
+
+
+@on(slow(2))
+def test_stopped_run_resumes(ranks, one_rank, folder, trained, tmp_path):
+    one_rank(train, folder, tmp_path, "--steps", 1)
+    assert "after step 1" in ranks.observe(train, folder, tmp_path, "--steps", 3).printed[0]
+    np.testing.assert_allclose(losses(tmp_path), losses(trained), rtol=1e-3)
+
+
+def test_evaluate_scores_each_image_once_on_any_number_of_ranks(job_of, trained, tmp_path):
+    def evaluate(size):
+        flags = ["--run-dir", trained, "--split", "train2017", "--output", tmp_path / "found.json"]
+        printed = "".join(job_of(size).observe(commands.run, "maskrcnn", "evaluate", *flags).printed)
+        assert (printed.count("Average Precision"), printed.count("Average Recall")) == (12, 12)
+        return json.loads((tmp_path / "found.json").read_text())
+
+    one, two = evaluate(1), evaluate(2)
+    assert list(dict.fromkeys(found["image_id"] for found in two)) == [0, 10, 20, 30, 40]
+    assert {found["category_id"] for found in two} <= {3, 17}
+    assert all(tuple(found["segmentation"]["size"]) == shapes.SIZES[found["image_id"] // 10] for found in two)
+    np.testing.assert_allclose(*([found["score"] for found in side] for side in (one, two)), atol=1e-4)
+
+
+@on(1)
+def test_predict_draws_on_each_image_and_never_over_one(ranks, folder, trained, tmp_path):
+    for name in ("a.png", "a.jpg", "notes.txt"):
+        shutil.copy(folder / "train2017/0.png", tmp_path / name)
+    command = ["maskrcnn", "predict", "--run-dir", trained, "--images", tmp_path, "--min-score", 0, "--output"]
+    assert "holds the images themselves" in ranks.error(commands.run, *command, tmp_path)
+    printed = ranks.observe(commands.run, *command, tmp_path / "out").printed[0]
+    assert len(re.findall(r"\.jpg: \d+ (tri|rect)angle", printed)) == 2
+    for name in ("a.png.jpg", "a.jpg.jpg"):
+        drawn, plain = (np.asarray(Image.open(path), int) for path in (tmp_path / "out" / name, tmp_path / "a.png"))
+        assert np.abs(drawn - plain).mean() > 20
+
+
+@pytest.mark.long
+def test_small_preset_overfits_13_images(tmp_path, real_data):
+    common = ["-np", 2, "--data", real_data("coco"), "--run-dir", tmp_path]
+    processes.succeed([*HVDTRAIN, "maskrcnn", "train", *common, "--preset", "small"], timeout=3600)
+    printed = processes.succeed([*HVDTRAIN, "maskrcnn", "evaluate", *common, "--split", "train2017"]).stdout
+    assert [float(value) >= 0.5 for value in re.findall(r"AP50 (\S+)", printed)] == [True, True]
+
+
+@pytest.mark.long
+def test_published_recipe_takes_steps_on_two_ranks(tmp_path, real_data):
+    flags = ["-np", 2, "--data", real_data("coco"), "--run-dir", tmp_path, "--steps", 2]
+    processes.succeed([*HVDTRAIN, "maskrcnn", "train", *flags], timeout=1800)
+    assert np.isfinite(losses(tmp_path)).tolist() == [True] * 2
