@@ -13,4 +13,7 @@ def read(path: Path, advice: str) -> str:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; {advice}") from None
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if wide else "utf-8-sig", errors="replace").rstrip("\x1a")
+    # Bytes of another encoding are kept, so that names which differ in them stay apart, and paths still match.
+    return (content.decode("utf-16", "replace") if wide else content.decode("utf-8-sig", "surrogateescape")).rstrip(
+        "\x1a"
+    )

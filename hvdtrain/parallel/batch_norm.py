@@ -25,6 +25,8 @@ def sync_batch_norm(model: AnyModel) -> AnyModel:
         raise InputError(f"a {type(model).__name__} is not a Keras model; pass sync_batch_norm a model or a layer")
     if world.current().size > 1:
         _synchronise(model, itertools.count())
+        if isinstance(model, keras.Model):
+            model.train_function = None
     return model
 
 

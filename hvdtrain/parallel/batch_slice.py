@@ -12,7 +12,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import function_context
@@ -48,8 +48,7 @@ class StepNotes:
     optimizers: list[Any] = field(default_factory=list)  # all that the step applied
     trace_again: bool = False  # something was used before it was built
     postponed: list[tuple[Any, list[Any]]] | None = None  # if a list, `apply` only appends its rest and gradients
-    gathers: bool = False  # whether the step has gathered a tensor
-    in_micro_batch: bool = False
+    gathered: list[tf.Tensor] = field(default_factory=list)  # what `gather` has returned
     # If set, it answers in place of the other ranks, given this rank's part of a sum or a concatenation.
     stand_in: Callable[[tf.Tensor], tf.Tensor] | None = None
 
@@ -96,14 +95,6 @@ def owe(weight: Any) -> None:
     _variables()[2].assign(weight, read_value=False)
 
 
-def is_gathered(values: tf.Tensor) -> tf.Tensor:
-    """Whether `values` has a row for each example of the global batch, as what follows from `gather` does."""
-    step_notes = notes()
-    if not (step_notes and step_notes.gathers and values.shape.rank):
-        return tf.constant(False)
-    return tf.shape(values, tf.int64)[0] == current().size
-
-
 def current() -> Slice:
     return Slice(*tf.unstack(_variables()[0].read_value()))
 
@@ -116,6 +107,20 @@ def next_draw() -> tf.Tensor:
 def notes() -> StepNotes | None:
     """The notes of the step that this thread is in, if it is in one."""
     return getattr(_thread, "notes", None)
+
+
+def micro_batch() -> Literal["alone", "together"] | None:
+    """Whether this thread is in a micro-batch, and if so whether all ranks run equally many."""
+    return getattr(_thread, "micro_batch", None)
+
+
+@contextlib.contextmanager
+def inside_micro_batch(*, together: bool) -> Iterator[None]:
+    outer, _thread.micro_batch = micro_batch(), "together" if together else "alone"
+    try:
+        yield
+    finally:
+        _thread.micro_batch = outer
 
 
 @contextlib.contextmanager

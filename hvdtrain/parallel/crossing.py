@@ -5,6 +5,7 @@ result. So the backward pass sums over ranks too. A rank's weight may have been 
 owed until the optimizer applies it; what is owed is put on before that sum and taken off after it.
 """
 
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +14,14 @@ import tensorflow as tf
 
 from hvdtrain.parallel import batch_slice, collectives
 from hvdtrain.parallel.collectives import Exchange
+from hvdtrain.parallel.patching import replaced
 from hvdtrain.runtime import world
 from hvdtrain.runtime.errors import InputError
 
 # Types that Horovod lacks, and one that holds each exactly.
 _CARRIERS = {tf.bool: tf.uint8, tf.uint32: tf.int64, tf.uint64: tf.int64}
+
+_usage = types.SimpleNamespace(has_gathered=False)
 
 
 def _stand_in() -> Callable[[tf.Tensor], tf.Tensor] | None:
@@ -32,6 +36,11 @@ def _backward(label: str) -> Callable[[tf.Tensor], tf.Tensor]:
     counts = batch_slice.current().examples > 0
 
     def weighted_total(gradient: tf.Tensor) -> tf.Tensor:
+        if "WhileBodyGrad" in type(tf.compat.v1.get_default_graph()).__name__:
+            raise InputError(
+                "a gradient cannot cross ranks inside tf.while_loop, as in a recurrent cell; give the layer "
+                "unroll=True, or move the synchronised batch norm or the gather out of the loop"
+            )
         owed = tf.cast(batch_slice.owed(), gradient.dtype)
         own = tf.where(counts, gradient * owed, tf.zeros_like(gradient))
         return tf.math.divide_no_nan(total(own, label), owed)
@@ -43,6 +52,8 @@ def total(own: tf.Tensor, label: str) -> tf.Tensor:
     """The sum over ranks, with one collective in each direction. Every rank must call."""
     if stand_in := _stand_in():
         return stand_in(own)
+    if batch_slice.micro_batch() == "alone":
+        raise InputError("synchronised batch norm trains in a micro-batched call; give that call training=True")
     if batch_slice.notes() is not None:
         own = tf.where(batch_slice.current().examples > 0, own, tf.zeros_like(own))
 
@@ -66,16 +77,56 @@ def gather(tensor: Any) -> tf.Tensor:
     own = tf.convert_to_tensor(tensor)
     if own.shape.rank == 0 or not (own.dtype.is_floating or own.dtype.is_integer or own.dtype.is_bool):
         raise InputError(f"gather got {own.dtype.name} of shape {own.shape}; give it real numbers with an axis 0")
-    notes = batch_slice.notes()
-    if notes and notes.in_micro_batch:
+    if batch_slice.micro_batch():
         raise InputError("gather was called inside a micro-batch; call it on the model's output, as in a loss")
     if world.current().size == 1:
         return own
-    if notes:
-        notes.gathers = True
-        if notes.stand_in:
-            return notes.stand_in(own)
-        own = own[: tf.shape(own)[0] * tf.cast(batch_slice.current().examples > 0, tf.int32)]
+    _usage.has_gathered, notes = True, batch_slice.notes()
+    if notes is None:
+        return _gathered(own)
+    rows = tf.shape(own)[0] * tf.cast(batch_slice.current().examples > 0, tf.int32)
+    notes.gathered.append(notes.stand_in(own) if notes.stand_in else _gathered(own[:rows]))
+    return notes.gathered[-1]
+
+
+def has_gathered() -> bool:
+    """Whether this process ever has."""
+    return bool(_usage.has_gathered)
+
+
+def is_whole(values: tf.Tensor) -> tf.Tensor:
+    """Whether a step made `values` from gathered rows alone, so that every rank has the same."""
+    notes = batch_slice.notes()
+    if not (notes and notes.gathered and values.shape.rank):
+        return tf.constant(False)
+    if tf.executing_eagerly() or any(tensor.graph is not values.graph for tensor in notes.gathered):
+        # Where it came from cannot be seen.
+        return tf.shape(values, tf.int64)[0] == batch_slice.current().size
+    pending, seen, gathers = [values.op], set(), {tensor.op for tensor in notes.gathered}
+    while pending:
+        if (op := pending.pop()) not in seen and op.type not in ("Shape", "Size"):
+            if op.type == "Placeholder" and op.outputs[0].shape[:1].num_elements() is None:
+                return tf.constant(False)
+            seen.add(op)
+            pending += [] if op in gathers else [tensor.op for tensor in op.inputs]
+    return tf.constant(not gathers.isdisjoint(seen))
+
+
+def compiled(function: Callable[..., Any], *specs: tf.TensorSpec) -> Callable[..., Any] | None:
+    """A part of a step as an XLA program, or None if it crosses ranks."""
+    notes, crossings = batch_slice.notes(), []
+    assert notes is not None
+
+    def note(own: tf.Tensor) -> tf.Tensor:
+        crossings.append(own)
+        return own
+
+    with replaced(notes, "stand_in", note), replaced(notes, "gathered", []):
+        program = tf.function(function, jit_compile=True, autograph=False).get_concrete_function(*specs)
+    return None if crossings else program
+
+
+def _gathered(own: tf.Tensor) -> tf.Tensor:
     if own.dtype.is_floating:
         return tf.cast(_joined(tf.cast(own, tf.float64 if own.dtype == tf.float64 else tf.float32)), own.dtype)
     with Exchange(f"gather_{own.dtype.name}") as exchange:

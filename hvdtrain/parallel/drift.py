@@ -10,7 +10,7 @@ from hvdtrain.parallel import broadcast
 from hvdtrain.parallel.variables import host_copy, name_of
 from hvdtrain.runtime import control, devices, notices, world
 from hvdtrain.runtime.errors import TrainingError
-from hvdtrain.runtime.wording import ranks_in_words
+from hvdtrain.runtime.wording import ranks_by_value, ranks_in_words
 
 _TOPIC = "a comparison of weights"
 _ROUNDING = 1e-4
@@ -54,10 +54,7 @@ def _is_near_chiefs(variable: Any) -> bool:
 
 
 def _describe(variable: Any, checksums: Sequence[int], *, others: int, step: int) -> str:
-    groups: dict[int, list[int]] = {}
-    for rank, value in enumerate(checksums):
-        groups.setdefault(value, []).append(rank)
-    most = max(groups.values(), key=len)
+    most = max(ranks_by_value(checksums).values(), key=len)
     rest = set(range(world.current().size)) - set(most)
     more = f" (as do {others} more variables)" if others else ""
     return (

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from hvdtrain.parallel import randomness
+from hvdtrain.parallel import crossing, randomness
 from hvdtrain.parallel.optimizer import DistributedOptimizer, distributor_of, optimizers_of, parts_of
 from hvdtrain.parallel.patching import replaced
 from hvdtrain.runtime import notices, world
@@ -19,6 +19,8 @@ _XLA_REQUEST = "_hvdtrain_jit_compile"
 def install() -> None:
     _wrap(keras.Model, "compile", _compile)
     _wrap(keras.Model, "make_train_function", _make_train_function)
+    _wrap(keras.Model, "make_test_function", _make_other_function)
+    _wrap(keras.Model, "make_predict_function", _make_other_function)
     _wrap(keras.random.SeedGenerator, "next", randomness.next_seed)
 
 
@@ -64,5 +66,12 @@ def _make_train_function(plain: Callable[..., Any], model: Any, *args: Any, **kw
     if not adopt_optimizers(model) or world.current().size == 1:
         return plain(model, *args, **kwargs)
     warn_if_xla_was_asked(model, "gradients cannot cross ranks inside XLA; hvdtrain.fit compiles around them")
+    with replaced(model, "_jit_compile", False):
+        return plain(model, *args, **kwargs)
+
+
+def _make_other_function(plain: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not crossing.has_gathered():
+        return plain(model, *args, **kwargs)
     with replaced(model, "_jit_compile", False):
         return plain(model, *args, **kwargs)

@@ -13,7 +13,7 @@ import keras
 import tensorflow as tf
 from keras.src.losses import loss as keras_loss
 
-from hvdtrain.parallel import batch_slice, collectives
+from hvdtrain.parallel import batch_slice, collectives, crossing
 from hvdtrain.parallel.patching import replaced
 from hvdtrain.runtime import notices, world
 
@@ -42,6 +42,14 @@ def _divisor(values: tf.Tensor, sample_weight: Any, mask: Any, reduction: str) -
         if weights is not None:
             return tf.reduce_sum(tf.cast(weights, tf.float64))
     return elements if mask is None else elements * tf.reduce_mean(tf.cast(mask, tf.float64))
+
+
+def _weights_of(values: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
+    """The examples' weights, gathered too if `values` are those of the gathered batch."""
+    if not own.shape.rank or own.shape[1:].num_elements() != 1:
+        return own
+    is_whole, gathered = crossing.is_whole(values), crossing.gather(own)
+    return tf.cond(is_whole, lambda: gathered, lambda: own)
 
 
 def _has_every_row(values: tf.Tensor) -> bool:
@@ -86,9 +94,11 @@ class LossTerms:
                 return call(loss, *args, **kwargs)
 
         def reduce_values(values: Any, sample_weight: Any, mask: Any, reduction: str, dtype: Any) -> Any:
+            notes = None if batch_slice.micro_batch() else batch_slice.notes()
+            if notes and notes.gathered and sample_weight is not None:
+                sample_weight = _weights_of(tf.convert_to_tensor(values), tf.convert_to_tensor(sample_weight))
             term = reduce(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype)
-            notes = batch_slice.notes()
-            if notes is None or notes.in_micro_batch or term.shape.rank != 0:
+            if notes is None or term.shape.rank != 0:
                 return term
             return self._reduced(term, tf.convert_to_tensor(values), sample_weight, mask, reduction)
 
@@ -121,7 +131,7 @@ class LossTerms:
         if reduction == "sum":
             self._sums_found += 1
             counted = self._counted(term, None, is_sum=True)
-            return term if counted is term else tf.where(batch_slice.is_gathered(values), term, counted)
+            return term if counted is term else tf.where(crossing.is_whole(values), term, counted)
         divisor = _divisor(values, sample_weight, mask, reduction)
         by_weight = reduction == "mean_with_sample_weight" and sample_weight is not None
         by_examples = self._uniform and mask is None and not custom and not by_weight and _has_every_row(values)

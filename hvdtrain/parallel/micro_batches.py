@@ -7,7 +7,7 @@ gradient comes back, each piece is run again under a tape and takes its rows of 
 import contextlib
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -22,8 +22,8 @@ from tensorflow.python.eager import record
 from hvdtrain.parallel import batch_norm, batch_slice, single_example, sparse
 from hvdtrain.parallel.collectives import Exchange
 from hvdtrain.parallel.gradient_plan import Form, form_of
-from hvdtrain.parallel.patching import replaced
 from hvdtrain.parallel.pieces import Results, over_pieces
+from hvdtrain.parallel.variables import variables_of
 from hvdtrain.runtime import notices
 from hvdtrain.runtime.errors import InputError
 
@@ -35,7 +35,7 @@ def micro_batched(model: Any, size: int | None) -> Callable[..., Any]:
     frozen sees one micro-batch of each rank at a time. A loss that the model adds is taken as a mean over rows.
 
     Args:
-        model: A Keras model or layer. Each tensor that it is given, and each that it returns, has a row an example.
+        model: A Keras model or layer. Apart from scalar inputs, each input and output has a row for each example.
         size: On this rank. With None, the model itself is returned.
     """
     if not isinstance(model, keras.Layer):
@@ -72,20 +72,24 @@ class MicroBatched:
 
 
 class _Rows:
-    """The tensors of a structure that have a row for each example, with their masks, as a flat list."""
+    """The tensors of a structure that have a row for each example, with their masks, and its floats that have none."""
 
     def __init__(self, structure: Any) -> None:
-        leaves = [tf.constant(x) if isinstance(x, np.ndarray) else x for x in keras.tree.flatten(structure)]
+        arrays = np.ndarray | tf.Variable | keras.Variable
+        leaves = [tf.convert_to_tensor(x) if isinstance(x, arrays) else x for x in keras.tree.flatten(structure)]
         self._structure, self._leaves = structure, leaves
-        self._places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor) and leaf.shape.rank != 0]
+        tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor)}
+        self._places = [i for i, leaf in tensors.items() if leaf.shape.rank != 0]
+        self._scalars = [i for i, leaf in tensors.items() if leaf.shape.rank == 0 and leaf.dtype.is_floating]
         masks = {i: get_keras_mask(leaves[i]) for i in self._places}
         self._masked = [i for i, mask in masks.items() if mask is not None]
         self.tensors = [leaves[i] for i in self._places] + [masks[i] for i in self._masked]
+        self.scalars = [leaves[i] for i in self._scalars]
         self.has_others = any(leaf is not None for i, leaf in enumerate(leaves) if i not in self._places)
 
-    def like(self, tensors: list[tf.Tensor]) -> Any:
+    def like(self, tensors: list[tf.Tensor], scalars: Sequence[tf.Tensor] = ()) -> Any:
         leaves = list(self._leaves)
-        for place, tensor in zip(self._places, tensors, strict=False):
+        for place, tensor in [*zip(self._places, tensors, strict=False), *zip(self._scalars, scalars, strict=False)]:
             leaves[place] = tensor
         for place, mask in zip(self._masked, tensors[len(self._places) :], strict=True):
             set_keras_mask(leaves[place], mask)
@@ -100,20 +104,27 @@ class _Call:
         if not self._inputs.tensors:
             raise InputError(f"{of.model.name} was given nothing to split into micro-batches; give it dense tensors")
         self._length = tf.shape(self._inputs.tensors[0])[0]
+        for tensor in self._inputs.tensors[1:]:
+            advice = (
+                f"the inputs of {of.model.name} differ in length; micro-batches need a row of each for each example"
+            )
+            tf.debugging.assert_equal(tf.shape(tensor)[0], self._length, advice)
         self._place = batch_slice.hold() if batch_slice.notes() else None
+        self._together = bool(self._place or kwargs.get("training"))
         if not self._model.built:
             self._build()
-        norms = batch_norm.training_layers(self._model) if kwargs.get("training") else []
-        if norms:
+        norms = batch_norm.training_layers(self._model)
+        if norms and kwargs.get("training"):
             notices.warn_once(
                 f"batch norm ({norms[0].name}) sees one micro-batch at a time, so the result depends on its size and "
                 "on the number of ranks; freeze it for the whole batch's result",
                 about=self._model,
             )
+        # A model may train its batch norm whatever it is told, so in a step the ranks always run equally many.
+        self._together &= any(map(batch_norm.is_synchronised, norms))
+        self._compiles = of.jit_compile and not tf.executing_eagerly() and not self._together
         self._count = tf.maximum(-(-self._length // of.size), 1)
-        self._compiles = of.jit_compile and not tf.executing_eagerly()
-        if any(map(batch_norm.is_synchronised, norms)):
-            self._compiles = False
+        if self._together:
             with Exchange("micro_batches") as exchange:
                 self._count = exchange.max(self._count)
 
@@ -131,7 +142,7 @@ class _Call:
         variables = [variable._value for variable in self._model.trainable_variables]
 
         def backward(*gradients: Any) -> list[Any]:
-            # The same masks are drawn again, and moving statistics end as the first pass left them.
+            # The second pass meets the weights and masks of the first, and leaves nothing changed.
             now, place = [variable.read_value() for variable in state], self._place and batch_slice.hold()
             _assign(state, before)
             found = self._gradients(list(map(tf.convert_to_tensor, gradients)), variables)
@@ -144,6 +155,7 @@ class _Call:
         attached = tf.custom_gradient(lambda *given: (list(given[: len(floats)]), backward))(
             *(results[i] for i in floats),
             *(self._inputs.tensors[i] for i in _floats(self._inputs.tensors)),
+            *self._inputs.scalars,
             *(variable.read_value() for variable in variables),
         )
         for index, result in zip(floats, attached, strict=True):
@@ -153,19 +165,15 @@ class _Call:
         return self._outputs.like(results[: len(rows)])
 
     def _state(self) -> list[tf.Variable]:
-        """What a call may change."""
+        """What a call depends on, or may change."""
         with tf.init_scope():
             unkeyed = [] if self._place else [global_seed_generator().state]
-        return [variable._value for variable in [*self._model.non_trainable_variables, *unkeyed]]
+        return [variable._value for variable in variables_of(self._model, self._model.metrics_variables, unkeyed)]
 
     @contextlib.contextmanager
     def _in_pieces(self) -> Iterator[None]:
-        notes = batch_slice.notes()
-        with contextlib.ExitStack() as stack:
-            if notes:
-                stack.enter_context(replaced(notes, "in_micro_batch", True))
-            if self._of.size <= 2:
-                stack.enter_context(single_example.convolving(in_3d=True))
+        single = single_example.convolving(in_3d=True) if self._of.size <= 2 else contextlib.nullcontext()
+        with batch_slice.inside_micro_batch(together=self._together), single:
             yield
         if self._place:
             batch_slice.resume(self._place[0])
@@ -182,9 +190,9 @@ class _Call:
         # A rank with fewer rows than the others have pieces takes part in their batch norm with a filler.
         return lambda tensor: tensor[start : tf.maximum(end, start + 1)], end - start
 
-    def _run(self, tensors: list[tf.Tensor]) -> Results:
+    def _run(self, tensors: list[tf.Tensor], scalars: Sequence[tf.Tensor] = ()) -> Results:
         self._model._clear_losses()
-        args, kwargs = self._inputs.like(tensors)
+        args, kwargs = self._inputs.like(tensors, scalars)
         self._outputs = _Rows(self._of.call(*args, **kwargs))
         if self._outputs.has_others:
             raise InputError(f"an output of {self._model.name} has no rows; micro-batches need one for each example")
@@ -211,15 +219,16 @@ class _Call:
         return Results([output[:rows] for output in outputs], shares)
 
     def _gradients(self, upstream: list[tf.Tensor], variables: list[tf.Variable]) -> list[Any]:
-        """Those of the inputs that are floats, then those of the variables."""
+        """Those of the rows that are floats, then those of the scalars and the variables."""
         outputs, inputs = len(_floats(self._outputs.tensors)), len(_floats(self._inputs.tensors))
         forms: list[Form] = []
 
         def passes(pieces: list[tf.Tensor], gradients: list[tf.Tensor]) -> list[Any]:
-            watched = [pieces[i] for i in _floats(pieces)]
+            scalars = list(map(tf.identity, self._inputs.scalars))
+            watched = [pieces[i] for i in _floats(pieces)] + scalars
             with tf.GradientTape() as tape:
                 tape.watch(watched)
-                rows, losses = self._run(pieces)
+                rows, losses = self._run(pieces, scalars)
             found = tape.gradient([rows[i] for i in _floats(rows)] + losses, watched + variables, gradients)
             found[:inputs] = [None if one is None else tf.convert_to_tensor(one) for one in found[:inputs]]
             forms[:] = map(form_of, found)
@@ -238,7 +247,8 @@ class _Call:
         with self._in_pieces():
             joined, summed = map(iter, over_pieces(piece, self._count))
         found = [next(joined) if form else None for form in forms[:inputs]]
-        return found + [_take(joined, summed, *pair) for pair in zip(variables, forms[inputs:], strict=True)]
+        shared = zip([*self._inputs.scalars, *variables], forms[inputs:], strict=True)
+        return found + [_take(joined, summed, *pair) for pair in shared]
 
 
 def _floats(tensors: list[tf.Tensor]) -> list[int]:

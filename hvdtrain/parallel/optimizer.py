@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from hvdtrain.parallel import batch_slice, buckets, compression, sparse
+from hvdtrain.parallel import batch_slice, buckets, compression, crossing, sparse
 from hvdtrain.parallel.collectives import Exchange
 from hvdtrain.parallel.gradient_plan import Form, Planner
 from hvdtrain.runtime import world
@@ -100,7 +100,7 @@ class Distributor:
         weight = batch_slice.current().weight()
         if loss.shape.rank:
             # A tape sums a loss that was not reduced, and a sum needs no share.
-            weight = tf.where(batch_slice.is_gathered(loss), weight, tf.sign(weight) * world.current().size)
+            weight = tf.where(crossing.is_whole(loss), weight, tf.sign(weight) * world.current().size)
         notes.scaled.append(_owing_nothing(loss * tf.cast(weight / self._headroom(), loss.dtype)))
         return notes.scaled[-1]
 

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
-from hvdtrain.parallel import batch_slice, optimizer, randomness
+from hvdtrain.parallel import batch_slice, crossing, optimizer, randomness
 from hvdtrain.parallel.batch_slice import StepNotes
 from hvdtrain.parallel.loss_terms import LossTerms
 from hvdtrain.parallel.patching import replaced
@@ -66,7 +66,7 @@ def _summing(plain: Callable[..., Any]) -> Callable[..., Any]:
             batch_slice.owe(1.0 if unreduced and not _are_variables(sources) else part.weight())
             if unreduced and _are_variables(sources):
                 # A tape sums a loss with a value for each example. The optimizer will weight it as if it were a mean.
-                factor = tf.where(batch_slice.is_gathered(target), 1.0, tf.math.reciprocal_no_nan(part.share()))
+                factor = tf.where(crossing.is_whole(target), 1.0, tf.math.reciprocal_no_nan(part.share()))
                 output_gradients = tf.fill(tf.shape(target), tf.cast(factor, target.dtype))
         return plain(tape, target, sources, output_gradients, *args, **kwargs)
 

@@ -2,6 +2,9 @@
 
 import itertools
 from collections.abc import Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def spans(numbers: Iterable[int]) -> list[str]:
@@ -11,6 +14,14 @@ def spans(numbers: Iterable[int]) -> list[str]:
         run = [str(number) for _, number in pairs]
         parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
     return parts
+
+
+def ranks_by_value(values: Iterable[T]) -> dict[T, list[int]]:
+    """Which ranks have each of `values`, which are in rank order."""
+    groups: dict[T, list[int]] = {}
+    for rank, value in enumerate(values):
+        groups.setdefault(value, []).append(rank)
+    return groups
 
 
 def ranks_in_words(ranks: Iterable[int]) -> str:

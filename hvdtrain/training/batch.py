@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdtrain.parallel import batch_slice, collectives, loss_terms, randomness
+from hvdtrain.parallel import batch_slice, collectives, crossing, loss_terms, randomness
 from hvdtrain.parallel.batch_slice import Slice
 from hvdtrain.runtime.errors import InputError
 
@@ -69,8 +69,8 @@ class Batch:
             advice = "batch.mean needs a row for each example; for any other number of values, pass weights=1"
             if values.shape.rank == 0:
                 raise InputError(advice)
-            rows = tf.where(batch_slice.is_gathered(values), self.size, tf.size(self.positions, tf.int64))
-            tf.debugging.assert_equal(tf.shape(values, tf.int64)[0], rows, advice)
+            rows = tf.shape(values)[0]
+            tf.debugging.assert_equal(rows, tf.where(crossing.is_whole(values), rows, tf.size(self.positions)), advice)
             return tf.reduce_mean(values)
         weights = tf.cast(weights, values.dtype) * tf.ones_like(values)
         weight = tf.reduce_sum(weights)

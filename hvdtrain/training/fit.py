@@ -56,8 +56,8 @@ def fit(
         run_dir: A folder for records, checkpoints and `model.keras`. A run that it holds is continued.
         checkpoint_every: In steps. By default every ten minutes, and always at the end.
         keep_checkpoints: How many of the newest stay on disk.
-        micro_batch_size: The most examples that a rank runs through the model at a time. It bounds memory, and
-            changes the result only through batch norm that is not frozen. A resumed run may have another.
+        micro_batch_size: The most examples that a rank runs through the model at a time. It bounds memory. The
+            result is exact unless batch norm trains, or a layer changes itself. A resumed run may have another.
 
     Raises:
         SystemExit: With status 75, after SIGTERM, SIGUSR1 or SIGUSR2 and a checkpoint.

@@ -104,6 +104,7 @@ class _Probe:
         self._model, self._terms, self._batch, self._training = model, terms, batch, training
         self._rows = list(range(min(max(batch.count, 1), _EXAMPLES)))
         self._crossed: list[tf.Tensor] = []
+        self._gathers = False
 
     def _recording(self) -> Callable[[tf.Tensor], tf.Tensor]:
         def record(own: tf.Tensor) -> tf.Tensor:
@@ -127,7 +128,9 @@ class _Probe:
         data = _begin(self._batch, rows, size)
         with step_context(self._terms) as notes, mode as collected:
             notes.stand_in = others
-            return float(tf.reduce_mean(loss_without_effects(self._model, data, training=self._training))), collected
+            loss = float(tf.reduce_mean(loss_without_effects(self._model, data, training=self._training)))
+        self._gathers |= bool(notes.gathered)
+        return loss, collected
 
     def sums(self) -> frozenset[int]:
         rows = self._rows
@@ -142,14 +145,12 @@ class _Probe:
         size = self._batch.count
         every = list(range(size))
         # Batch norm on a part differs from that on the whole, and has a warning of its own.
-        if size < 2 or (self._training and LocalStatistics([self._model]).layers):
+        if size < 2 or self._gathers or (self._training and LocalStatistics([self._model]).layers):
             return True
-        whole = self._loss(every, size, self._terms.measuring(), self._recording())[0]
-        parts = every[:1], every[1:]
-        divisors = [self._loss(rows, size, self._terms.measuring(), self._replaying())[1] for rows in parts]
-        totals = [one + other for one, other in zip(*divisors, strict=True)]
+        whole, totals = self._loss(every, size, self._terms.measuring(), self._recording())
         with replaced(self._terms, "sums", sums):
-            losses = [
-                self._loss(rows, size, self._terms.given(iter(totals).__next__), self._replaying()) for rows in parts
+            parts = [
+                len(rows) * self._loss(rows, size, self._terms.given(iter(totals).__next__), self._replaying())[0]
+                for rows in (every[:1], every[1:])
             ]
-        return _agree(self._model, (losses[0][0] + losses[1][0] * (size - 1)) / size, whole)
+        return _agree(self._model, sum(parts) / size, whole)

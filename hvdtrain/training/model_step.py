@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.parallel import batch_norm, batch_slice, collectives, keras_hooks
+from hvdtrain.parallel import batch_norm, batch_slice, collectives, crossing, keras_hooks
 from hvdtrain.parallel.loss_terms import LossTerms
 from hvdtrain.parallel.metric_states import MetricStates
 from hvdtrain.parallel.micro_batches import MicroBatched
@@ -35,7 +35,8 @@ def cached(model: Any, purpose: Any, make: Callable[[], Any]) -> Any:
     entries = vars(model).setdefault(_CACHE, _Cache()).entries
     # `compile` makes a new loss tracker.
     frozen = [layer.name for layer in model._flatten_layers() if not layer.trainable]
-    state = getattr(model, "_loss_tracker", None), model.run_eagerly, model.jit_compile, frozen
+    synchronised = sum(map(batch_norm.is_synchronised, model._flatten_layers()))
+    state = getattr(model, "_loss_tracker", None), model.run_eagerly, model.jit_compile, frozen, synchronised
     if purpose not in entries or entries[purpose][0] != state:
         entries[purpose] = state, make()
     return entries[purpose][1]
@@ -158,11 +159,6 @@ class ModelStep:
         notes = batch_slice.notes()
         asked: list[int] = []
         updates: list[tuple[Any, list[Any]]] = []
-        crossings: list[tf.Tensor] = []
-
-        def note_crossing(own: tf.Tensor) -> tf.Tensor:
-            crossings.append(own)
-            return own
 
         def passes(totals: tf.Tensor) -> Any:
             def next_total() -> tf.Tensor:
@@ -175,10 +171,8 @@ class ModelStep:
                 logs = self._method(batch.data)
             return logs, [grads for _, grads in updates]
 
-        compiled = tf.function(passes, jit_compile=True, autograph=False)
-        with replaced(notes, "stand_in", note_crossing):
-            compiled = compiled.get_concrete_function(tf.TensorSpec([None], tf.float64))
-        if crossings:
+        compiled = crossing.compiled(passes, tf.TensorSpec([None], tf.float64))
+        if compiled is None:
             if self._training:
                 keras_hooks.warn_if_xla_was_asked(self._model, _CROSSES)
             return self._whole(batch)

@@ -1,5 +1,6 @@
 """`predict`: Keras's, with each example run on one rank."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from keras.src.backend.tensorflow.trainer import convert_to_np_if_not_ragged, potentially_ragged_concat
 
-from hvdtrain.parallel import replicas
+from hvdtrain.parallel import crossing, replicas
 from hvdtrain.runtime import control, world
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.training import inference, model_step
@@ -53,7 +54,12 @@ def predict(
 
 
 def _step_of(model: Any) -> Step:
-    return Step(lambda batch: model.predict_step(batch.data), eager=model.run_eagerly, jit_compile=model.jit_compile)
+    def step(batch: Batch) -> Any:
+        whole = functools.partial(model.predict_step, batch.data)
+        compiled = crossing.compiled(lambda: whole()) if model.jit_compile and not tf.executing_eagerly() else None
+        return (compiled or whole)()
+
+    return Step(step, eager=model.run_eagerly)
 
 
 def _rows(output: Any, count: int) -> np.ndarray:

@@ -56,7 +56,8 @@ class Progress:
             return []
         started, first_step, first_examples = self._origin
         seconds = time.monotonic() - started
-        pace = [f"{(self._examples - first_examples) / seconds:,.0f} examples/s"]
+        rate = (self._examples - first_examples) / seconds
+        pace = [f"{rate:,.0f} examples/s" if rate >= 10 else f"{rate:.2f} examples/s"]
         if self._last_step:
             pace.append(f"{tqdm.format_interval(seconds / (step - first_step) * (self._last_step - step))} left")
         return pace

@@ -17,6 +17,13 @@ FILE = "args.json"
 _PASSING = ("run_dir", "steps", "resume")
 
 
+def begins_run(run_dir: Path, workload: str) -> bool:
+    """Whether the folder has no checkpoint yet. Raises if it has someone else's `args.json`."""
+    if (run_dir / FILE).exists():
+        _stored(run_dir, workload, "choose another run folder")
+    return not any(run_dir.glob("checkpoints/stage-*.zip"))
+
+
 def write(run_dir: Path, workload: str, settings: Settings, **more: Any) -> None:
     values = {key: value for key, value in dataclasses.asdict(settings).items() if key not in _PASSING} | more
     stored = {key: str(value.absolute()) if isinstance(value, Path) else value for key, value in values.items()}
@@ -26,7 +33,13 @@ def write(run_dir: Path, workload: str, settings: Settings, **more: Any) -> None
 
 def read(run_dir: Path, workload: str, settings: type[Any]) -> dict[str, Any]:
     """The stored values that are fields of the dataclass `settings`."""
-    path, advice = run_dir / FILE, f"name the folder of a run of `hvdtrain {workload} train`"
+    stored = _stored(run_dir, workload, f"name the folder of a run of `hvdtrain {workload} train`")
+    hints = typing.get_type_hints(settings)
+    return {key: _typed(run_dir / FILE, key, value, hints[key]) for key, value in stored.items() if key in hints}
+
+
+def _stored(run_dir: Path, workload: str, advice: str) -> dict[str, Any]:
+    path = run_dir / FILE
     content = text.read(path, advice)
     try:
         stored = json.loads(content)
@@ -36,8 +49,7 @@ def read(run_dir: Path, workload: str, settings: type[Any]) -> dict[str, Any]:
         raise InputError(f"{path} was not written by `hvdtrain {workload}`; {advice}")
     if isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
         raise InputError(f"{path} has format {stored['format']}, from a later release; upgrade hvdtrain")
-    hints = typing.get_type_hints(settings)
-    return {key: _typed(path, key, value, hints[key]) for key, value in stored.items() if key in hints}
+    return stored
 
 
 def _typed(path: Path, key: str, value: Any, hint: Any) -> Any:

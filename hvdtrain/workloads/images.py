@@ -6,7 +6,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".jp2", ".avif")
+
+# By EXIF orientation. From 5 on, width and height change places.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class Undecodable(Exception):
@@ -27,19 +40,31 @@ def _opened(source: bytes | Path) -> Iterator[Image.Image]:
 def decode(source: bytes | Path, *, upright: bool = True) -> Image.Image:
     """As RGB, and by default turned as a viewer shows it."""
     with _opened(source) as stored:
-        image = ImageOps.exif_transpose(stored) if upright else stored
+        # Pillow's `exif_transpose` writes the other tags back, and fails on any that a camera got wrong.
+        orientation = _orientation(stored) if upright else 1
+        image = stored.transpose(_TURNS[orientation]) if orientation in _TURNS else stored
         if image.mode.startswith("I;16"):
             # Converting would clip it to white.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         return image.convert("RGB")
 
 
-def sizes(path: Path) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The height and width when upright, and as stored."""
+def sizes(path: Path, *, whole: bool = False) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The height and width when upright, and as stored. Only the header is read, unless `whole`."""
     with _opened(path) as image:
-        # Pillow turns a TIFF file by itself.
-        is_turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (image.size if is_turned else (image.height, image.width)), (image.height, image.width)
+        stored, is_turned = (image.height, image.width), _orientation(image) >= 5
+        if whole:
+            image.draft(None, (1, 1))
+            image.load()
+    return (stored[::-1] if is_turned else stored), stored
+
+
+def _orientation(image: Image.Image) -> int:
+    # Pillow turns a TIFF file by itself, and would decode a PNG file to look for tags at its end.
+    if image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info):
+        return 1
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    return orientation if orientation in _TURNS else 1
 
 
 def resized(image: Image.Image, height: int, width: int) -> np.ndarray:

@@ -9,12 +9,12 @@ SIZES = [(60, 80), (66, 80), (60, 78), (90, 50), (64, 80)]
 EMPTY = 2
 
 
-def write(folder, change=lambda stored: None):
+def write(folder, change=lambda stored: None, sizes=SIZES):
     """The third image has no object. `change` may alter the annotations before they are saved."""
     rng, images, annotations = np.random.default_rng(0), [], []
     (folder / "train2017").mkdir(parents=True)
     (folder / "annotations").mkdir()
-    for index, (height, width) in enumerate(SIZES):
+    for index, (height, width) in enumerate(sizes):
         picture = Image.fromarray(rng.integers(90, 130, (height, width, 3), "uint8"))
         for _ in range(0 if index == EMPTY else 1 + index % 3):
             (x, y), (w, h), category = (

@@ -23,7 +23,7 @@ class MadeInBuild(keras.Model):
         self.norm = norm()
         self.norm.build((None, 4))
 
-    def call(self, x):
+    def call(self, x, training=None):
         return self.norm(keras.ops.tanh(self.inner(x)))[:, :1] + self.inner(2 * x)[:, 1:2]
 
 
@@ -90,6 +90,39 @@ def test_xla_is_switched_off_with_one_warning(ranks):
 @pytest.mark.parametrize("name", ["step_that_never_scales_its_loss", slow("masked")])
 def test_eager_steps_give_the_same(ranks, name):
     assert_all_close(ranks.run(synchronised, name, run_eagerly=True), plain_keras(name))
+
+
+@on(2)
+def test_model_that_was_fitted_before_is_traced_again(ranks):
+    def twice(world):
+        def prepare(model, *data, **options):
+            weights = model.get_weights()
+            hvdtrain.fit(model, *data, **options)
+            model.set_weights(weights)
+            hvdtrain.fit(hvdtrain.sync_batch_norm(model), *data, **options)
+
+        return train(prepare, "step_that_never_scales_its_loss")
+
+    assert_all_close(ranks.run(twice), plain_keras("step_that_never_scales_its_loss"))
+
+
+class NormedCell(layers.SimpleRNNCell):
+    def __init__(self):
+        super().__init__(2)
+        self.norm = norm()
+        self.norm.build((None, 2))
+
+    def call(self, x, states, training=False):
+        return (output := self.norm(super().call(x, states)[0], training=training)), [output]
+
+
+@on(2)
+def test_recurrent_cell_that_is_not_unrolled_is_refused(ranks):
+    def fit(world):
+        model = hvdtrain.sync_batch_norm(mlp(1, layers.Reshape((4, 2)), layers.RNN(NormedCell())))
+        hvdtrain.fit(compiled(model), *regression())
+
+    assert "unroll=True" in ranks.error(fit)
 
 
 def moments_of(world, parts):

@@ -26,6 +26,11 @@ def own_rows(gather, labels, embeddings):
     return per_anchor(labels, embeddings, gather(labels), gather(embeddings))
 
 
+def two_views(gather, labels, embeddings):
+    """On two ranks with equal slices, it has as many rows as the global batch."""
+    return own_rows(gather, tf.concat([labels, labels], 0), tf.concat([embeddings, -embeddings], 0)) / 4
+
+
 class Summed(keras.losses.Loss):
     def __init__(self, rows):
         super().__init__(reduction="sum")
@@ -39,6 +44,7 @@ LOSSES = {
     "scalar_sum_of_own_rows": lambda gather: lambda y, out: tf.reduce_sum(own_rows(gather, y, out)),
     "keras_sum_of_whole": lambda gather: Summed(functools.partial(whole, gather)),
     "keras_sum_of_own_rows": lambda gather: Summed(functools.partial(own_rows, gather)),
+    "keras_sum_of_two_views": lambda gather: Summed(functools.partial(two_views, gather)),
 }
 
 
@@ -63,6 +69,29 @@ def test_fit_gives_the_one_process_result(ranks, name):
     reply = ranks.observe(distributed, name)
     assert_all_close(reply.values, plain_keras(name))
     assert reply.warnings == []
+
+
+@on(2)
+@pytest.mark.parametrize("name", ["mean_of_whole", "mean_of_own_rows", "keras_sum_of_two_views"])
+def test_sample_weights_follow_the_rows(ranks, name):
+    weights = {} if "views" in name else {"sample_weight": np.arange(24.0) / 9}
+    reply = ranks.observe(distributed, name, **weights)
+    assert_all_close(reply.values, train(keras.Model.fit, tf.identity, name, **weights))
+    assert reply.warnings == []
+
+
+@on(2)
+def test_model_that_gathers_predicts_without_xla(ranks):
+    def network(gather):
+        centred = keras.layers.Lambda(lambda x: x - tf.reduce_mean(gather(x), 0), lambda shape: shape)
+        return compiled(mlp(1, centred), jit_compile=True)
+
+    def predict(world):
+        model, x = network(hvdtrain.gather), regression(6)[0]
+        own = hvdtrain.predict(model, x)
+        return own, np.concatenate(world.comm.allgather(model.predict(np.split(x, 2)[world.rank], verbose=0)))
+
+    assert_all_close(ranks.run(predict), (network(tf.identity)(regression(6)[0]).numpy(),) * 2)
 
 
 @on(2)

@@ -8,7 +8,7 @@ from keras import layers
 
 import hvdtrain
 from tests.harness import runs
-from tests.harness.models import assert_all_close, assert_close, compiled, mlp, regression
+from tests.harness.models import assert_all_close, assert_close, assert_identical, compiled, mlp, regression
 from tests.harness.ranks import on, slow
 from tests.training import recipes
 from tests.training.test_same_result import plain_keras
@@ -113,6 +113,61 @@ def test_batch_norm_sees_one_micro_batch_of_each_rank_and_moves_once_for_each(ra
     reply = ranks.observe(fit)
     assert_all_close(reply.values, model.get_weights())
     assert ["sees one micro-batch at a time" in warning for warning in reply.warnings] == [True]
+
+
+class AlwaysTraining(layers.BatchNormalization):
+    def call(self, x):
+        return super().call(x, training=True)
+
+
+@on(2)
+def test_batch_norm_that_trains_unasked_does_not_hang_on_unequal_numbers_of_pieces(ranks):
+    def fit(world):
+        model, data = compiled(hvdtrain.sync_batch_norm(mlp(1, AlwaysTraining()))), regression(5)
+        hvdtrain.fit(model, *data, micro_batch_size=2, validation_data=data, verbose=0)
+        with pytest.raises(hvdtrain.InputError, match="give that call training=True"):
+            hvdtrain.micro_batched(model, 2)(data[0])
+        return model.get_weights()
+
+    assert_identical(ranks.run(fit))
+
+
+class Tempered(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.seen = mlp(), keras.metrics.Sum()
+
+    def call(self, x, temperature):
+        self.seen.update_state(tf.ones(tf.shape(x)[:1]))
+        return self.inner(x) * temperature
+
+
+@on(1)
+@pytest.mark.parametrize("wrap", [lambda function: function, tf.function], ids=["eager", "graph"])
+def test_second_pass_has_the_weights_and_scalars_of_the_first_and_counts_nothing_twice(ranks, wrap):
+    def passes(split):
+        model, heat = Tempered(), tf.Variable(0.5)
+        model.built, call = True, split(model)
+
+        @wrap
+        def step(x):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                loss = tf.reduce_sum(call(x, tf.exp(heat)) ** 2)
+            model.inner.weights[0].assign(2 * model.inner.weights[0])
+            return tape.gradient(loss, [x, heat])
+
+        found = [gradient.numpy() for gradient in step(tf.constant(regression(7)[0]))]
+        return found, model.inner.get_weights(), model.seen.result().numpy()
+
+    expected = passes(lambda model: model)
+    assert_all_close(ranks.run(lambda world: passes(lambda model: hvdtrain.micro_batched(model, 3))), expected)
+
+
+@on(1)
+def test_gather_in_a_piece_is_refused_outside_a_step_too(ranks):
+    error = ranks.error(lambda world: hvdtrain.micro_batched(layers.Lambda(hvdtrain.gather), 2)(tf.ones((4, 1))))
+    assert "gather was called inside a micro-batch" in error
 
 
 class NeverCalled(keras.Model):

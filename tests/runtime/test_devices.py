@@ -72,6 +72,7 @@ def test_real_ranks_take_separate_cores_and_soft_placement(ranks):
 
 
 @two_cores
+@pytest.mark.long
 def test_rank_that_the_launcher_bound_to_one_core_gets_a_warning():
     program = [sys.executable, "-c", "import hvdtrain; hvdtrain.init()"]
     result = processes.succeed(["mpirun", "-np", 1, "--use-hwthread-cpus", "--bind-to", "hwthread", *program])

@@ -59,6 +59,7 @@ def test_error_in_a_step_does_not_wait_for_a_stuck_loader(tmp_path):
     assert f"rank 1 of 2 on {HOST} failed" in job.output
 
 
+@pytest.mark.long
 def test_error_is_reported_although_a_finally_makes_a_collective(tmp_path):
     source = """
         try:
@@ -71,6 +72,7 @@ def test_error_is_reported_although_a_finally_makes_a_collective(tmp_path):
     assert "FileNotFoundError" in job.output
 
 
+@pytest.mark.long
 def test_loader_that_is_stuck_beyond_the_last_batch_holds_nothing_up(tmp_path):
     source = """
         def batches(count):
@@ -92,7 +94,7 @@ EXITS = {
 }
 
 
-@pytest.mark.parametrize("case", EXITS)
+@pytest.mark.parametrize("case", [case if "fit" in case else slow(case) for case in EXITS])
 def test_rank_that_exits_early_is_the_one_reported(tmp_path, case):
     rank, source, status, ending = EXITS[case]
     with Job.of(source, tmp_path) as job:

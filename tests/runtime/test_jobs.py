@@ -8,7 +8,7 @@ import hvdtrain
 from hvdtrain.runtime import mpi_library
 from tests.harness import portable_script, processes
 from tests.harness.processes import HVDTRAIN
-from tests.harness.ranks import on
+from tests.harness.ranks import on, slow
 
 LAUNCHERS = {
     "python": ([sys.executable], 1),
@@ -18,7 +18,7 @@ LAUNCHERS = {
 }
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", ["python", slow("hvdtrain"), "mpirun", "horovodrun"])
 def test_one_script_starts_quietly_and_gives_the_one_process_result(launcher):
     command, size = LAUNCHERS[launcher]
     arguments = ["two words", "-np", "$HOME; 'quoted' \"twice\""]

@@ -77,6 +77,7 @@ def test_ranks_in_different_collectives_are_told_so(tmp_path):
     assert "all ranks wait, rank 0 at on_chief and rank 1 at comm.barrier" in output
 
 
+@pytest.mark.long
 def test_slow_work_is_no_stall_until_a_rank_is_stuck_at_the_end(tmp_path):
     source = f"""
         class SlowWriter(keras.callbacks.CSVLogger):

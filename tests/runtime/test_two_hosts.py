@@ -35,6 +35,7 @@ def job_on(hosts, source, folder):
     return Job([TWO_HOSTS, *HVDTRAIN, "run", "-H", hosts, processes.script(folder, PRELUDE + source)], folder)
 
 
+@pytest.mark.long
 def test_sigterm_to_the_command_reaches_ranks_that_are_all_elsewhere(tmp_path):
     with job_on("second:2", "fit(mark, run_dir='run')", tmp_path) as job:
         job.wait_for_mark()
@@ -43,6 +44,7 @@ def test_sigterm_to_the_command_reaches_ranks_that_are_all_elsewhere(tmp_path):
     assert len(checkpoint_steps(tmp_path / "run")) == 1
 
 
+@pytest.mark.long
 def test_rank_that_is_killed_on_the_other_host_ends_the_job(tmp_path):
     with job_on("first,second", "fit(lambda: world.rank and (mark(), os.kill(os.getpid(), 9)))", tmp_path) as job:
         assert job.finish() not in (0, 75), job.output

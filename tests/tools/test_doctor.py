@@ -36,6 +36,7 @@ def test_sound_job_gets_a_table_and_a_right_allreduce():
     assert SMALL_HERE or (result.returncode, result.stdout.count("No problems found."), result.stderr) == (0, 1, "")
 
 
+@pytest.mark.long
 def test_dockers_64_mb_of_shared_memory_is_the_one_problem():
     small = [
         "unshare",
@@ -68,6 +69,7 @@ def test_broken_package_is_a_finding_not_a_crash(tmp_path, name, source, cause):
     assert report["machine"]["versions"]["mpi"] == mpi_library.loaded_release()
 
 
+@pytest.mark.long
 def test_job_names_the_rank_that_is_broken_and_the_versions_that_differ(tmp_path):
     package(tmp_path, "tensorflow", "import os; os.abort()")
     (tmp_path / "keras-3.0.0.dist-info").mkdir()

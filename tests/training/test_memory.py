@@ -38,11 +38,13 @@ def reports(tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
+@pytest.mark.long
 def test_memory_is_flat_over_5000_steps(reports):
     for report in reports:
         assert max(report["steps"][1:]) - report["steps"][1] < 2 * MEGABYTE, report
 
 
+@pytest.mark.long
 def test_memory_does_not_grow_with_a_memory_map_ten_times_larger(reports):
     for report in reports:
         assert report["large"] - report["small"] < 2 * MEGABYTE, report

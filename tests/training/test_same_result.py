@@ -9,7 +9,7 @@ import pytest
 
 import hvdtrain
 from tests.harness.models import assert_all_close, compiled, mlp, regression
-from tests.harness.ranks import on
+from tests.harness.ranks import on, slow
 from tests.training import recipes
 
 
@@ -23,9 +23,10 @@ def distributed(world, name, **options):
 
 
 def cases():
-    """Every recipe on 1, 2 and 3 ranks, with and without XLA. The quick suite has a part of those for the rarer."""
+    """Every recipe on 1, 2 and 3 ranks, with and without XLA. The quick suite has a part of those."""
     for name, size, xla in itertools.product(recipes.RECIPES, (1, 2, 3), (False, True)):
-        quick = name in recipes.COMMON or (size, xla) in ((2, True), (3, False))
+        usual = ((1, False), (2, True), (3, False), (3, True)) if name in recipes.COMMON else ((3, False),)
+        quick = (size, xla) in usual
         marks = [] if quick else [pytest.mark.long]
         yield pytest.param(size, name, xla, id=f"{name}-{size}ranks-{'xla' if xla else 'graph'}", marks=marks)
 
@@ -46,6 +47,7 @@ def test_eager_steps_give_the_same(ranks, name):
     assert_all_close(ranks.run(distributed, name, run_eagerly=True), plain_keras(name, jit_compile=False))
 
 
+@on(slow(1), 2, slow(3))
 @pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
 @pytest.mark.parametrize(("policy", "bits"), [("mixed_float16", 11), ("mixed_bfloat16", 8)])
 def test_mixed_precision_agrees_within_its_rounding(ranks, policy, bits, jit_compile):

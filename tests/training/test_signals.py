@@ -77,6 +77,7 @@ def test_handler_of_the_users_wins(ranks):
     assert ranks.run(run) == [(2, [0, 1])] * 2
 
 
+@pytest.mark.long
 def test_sigterm_to_the_command_lets_a_slow_step_finish_and_a_second_job_is_kept_out(tmp_path):
     source = """
         def slow():
@@ -99,6 +100,7 @@ def test_sigterm_to_the_command_lets_a_slow_step_finish_and_a_second_job_is_kept
     assert not (tmp_path / "run/lock").exists()
 
 
+@pytest.mark.long
 def test_signal_reaches_ranks_inside_a_wrapper_and_spares_their_workers(tmp_path):
     source = """
         worker = multiprocessing.Process(target=time.sleep, args=(600,), daemon=True)

@@ -56,7 +56,7 @@ def test_published_networks_have_the_published_sizes():
     assert networks[0].output_shape == (None, 256, 256, 1)
 
 
-@on(2, 3)
+@on(2, slow(3))
 def test_both_losses_are_those_of_one_rank(ranks, maps, trained, tmp_path):
     reply = train(ranks, maps, tmp_path, "--steps", 6)
     assert_same_losses(tmp_path, trained)
@@ -149,7 +149,7 @@ def test_without_data_it_trains_on_its_own_fields_and_validates_against_them(ran
     assert "log-normal fields made here, as no --datafile was given" in printed
     assert len(re.findall(r"step \d  d_loss \S+  g_loss", printed)) == 2
     ranks.run(commands.run, "cosmogan", "sample", "--run-dir", folder := tmp_path / "a b", "--count", 9)
-    assert np.load(folder / "maps.npy").shape == (9, 8, 8, 2)
+    assert np.load(folder / "generated.npy").shape == (9, 8, 8, 2)
     assert main(["cosmogan", "validate", "--run-dir", str(folder), "--channel", "1"]) == 0
     assert json.loads((folder / "validation.json").read_text())["real"]["count"] == 1024
 

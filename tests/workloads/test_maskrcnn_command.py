@@ -10,6 +10,8 @@ import pytest
 from PIL import Image
 
 from hvdtrain.workloads.maskrcnn import losses as loss_module
+from hvdtrain.workloads.maskrcnn.model import MaskRcnn
+from hvdtrain.workloads.maskrcnn.settings import TrainSettings
 from tests.harness import commands, processes, shapes
 from tests.harness.processes import HVDTRAIN
 from tests.harness.ranks import on, slow
@@ -48,20 +50,33 @@ def test_losses_are_those_of_one_rank_with_an_empty_image_and_an_idle_rank(ranks
         np.testing.assert_allclose(losses(tmp_path, name), losses(trained, name), rtol=1e-3)
         assert min(losses(tmp_path, name)) > 0
     assert reply.warnings == []
-    # The first trace makes the optimizer's variables, and is repeated. One more serves all other canvases.
-    assert max(reply.values) <= 3
     assert keras.saving.load_model(tmp_path / "model.keras").get_layer("mask_head").output_shape == (None, 28, 28, 2)
 
 
 @on(slow(2))
 def test_step_with_no_object_on_any_rank_has_finite_losses(ranks, tmp_path):
-    def only_crowds(stored):
-        stored["annotations"] = [entry | {"iscrowd": 1} for entry in stored["annotations"]]
+    def only_the_standing_image(stored):
+        stored["annotations"] = [entry for entry in stored["annotations"] if entry["image_id"] == 30]
 
-    reply = ranks.observe(train, shapes.write(tmp_path / "data", only_crowds), tmp_path / "run", "--steps", 2)
-    assert [losses(tmp_path / "run", name) for name in ("box_loss", "mask_loss")] == [[0, 0]] * 2
+    data = shapes.write(tmp_path / "data", only_the_standing_image)
+    reply = ranks.observe(train, data, tmp_path / "run", "--steps", 3)
+    assert [losses(tmp_path / "run", name).count(0) for name in ("box_loss", "mask_loss")] == [2, 2]
     assert min(losses(tmp_path / "run")) > 0
     assert reply.warnings == []
+
+
+@pytest.mark.long
+def test_four_canvases_need_at_most_three_traces(one_rank, tmp_path):
+    data = shapes.write(tmp_path / "data", sizes=[(60, 80), (80, 60), (40, 100), (100, 40)])
+    assert one_rank(train, data, tmp_path / "run", "--steps", 8, "--batch-size", 1, "--long-side", 160) <= 3
+
+
+def test_frozen_stages_and_batch_norm_are_not_trained():
+    backbone = MaskRcnn(TrainSettings.of({"preset": "small"}), 2).model.get_layer("resnet18")
+    trained = {weight.path for weight in backbone.trainable_weights}
+    assert trained == {
+        f"layer4-{name}/kernel" for name in ("0-conv1", "0-conv2", "0-downsample-0", "1-conv1", "1-conv2")
+    }
 
 
 @on(slow(2))
@@ -80,6 +95,7 @@ def test_evaluate_scores_each_image_once_on_any_number_of_ranks(job_of, trained,
 
     one, two = evaluate(1), evaluate(2)
     assert list(dict.fromkeys(found["image_id"] for found in two)) == [0, 10, 20, 30, 40]
+    assert len({repr(found) for found in two}) == len(two) <= 500
     assert {found["category_id"] for found in two} <= {3, 17}
     assert all(tuple(found["segmentation"]["size"]) == shapes.SIZES[found["image_id"] // 10] for found in two)
     np.testing.assert_allclose(*([found["score"] for found in side] for side in (one, two)), atol=1e-4)
@@ -93,7 +109,7 @@ def test_predict_draws_on_each_image_and_never_over_one(ranks, folder, trained, 
     assert "holds the images themselves" in ranks.error(commands.run, *command, tmp_path)
     printed = ranks.observe(commands.run, *command, tmp_path / "out").printed[0]
     assert len(re.findall(r"\.jpg: \d+ (tri|rect)angle", printed)) == 2
-    for name in ("a.png.jpg", "a.jpg.jpg"):
+    for name in ("a.png_masks.jpg", "a.jpg_masks.jpg"):
         drawn, plain = (np.asarray(Image.open(path), int) for path in (tmp_path / "out" / name, tmp_path / "a.png"))
         assert np.abs(drawn - plain).mean() > 20
 

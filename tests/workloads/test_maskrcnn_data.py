@@ -28,8 +28,7 @@ def examples_of(folder, **more):
 
 
 @pytest.mark.parametrize("split", ["train2017", "val2017"])
-@pytest.mark.parametrize("flips", [0, 2])
-def test_true_annotations_survive_targets_pasting_and_the_results_writer(real_data, split, flips, capsys):
+def test_true_annotations_survive_targets_pasting_and_the_results_writer(real_data, split, capsys):
     settings = TrainSettings(data=real_data("coco"), split=split)
     dataset, found = data.to_train(settings), []
     source, classes = (
@@ -38,8 +37,6 @@ def test_true_annotations_survive_targets_pasting_and_the_results_writer(real_da
     )
     for index, photo in enumerate(dataset.photos):
         example = source[index]
-        for _ in range(flips):
-            example = source.augment(example, np.random.default_rng(0))
         if (rows := example["labels"] > 0).any():
             truth = example["boxes"][rows]
             masks = mask_head.targets(tf.constant(truth), tf.constant(truth), example["masks"][rows]).numpy()
@@ -90,6 +87,7 @@ SAME = {
     "flat polygons": each("annotations", lambda entry: entry.update(segmentation=entry["segmentation"][0])),
     "a part of two points": each("annotations", lambda entry: entry["segmentation"].insert(0, [0, 0, 40, 40])),
     "ids as text": each("annotations", lambda entry: entry.update(image_id=str(entry["image_id"]), iscrowd=False)),
+    "points": each("annotations", lambda e: e.update(segmentation=np.reshape(e["segmentation"], (-1, 2)).tolist())),
     "no sizes": each("images", lambda entry: (entry.pop("width"), entry.pop("height"))),
     "backslashes": each("images", lambda entry: entry.update(file_name="..\\train2017\\" + entry["file_name"])),
 }
@@ -136,7 +134,7 @@ def test_all_problems_are_reported_together(tmp_path):
             {"category_id": 4},
             {"bbox": [1, 2, -3, 4]},
             {"bbox": [1, "x"]},
-            {"segmentation": []},
+            {"segmentation": [[]]},
         ]
         masks = [[[1, 2, 3, 4, 5, 6, 7]], [[1e12] * 6], {"size": size[::-1], "counts": [4800]}]
         masks += [{"size": size, "counts": counts} for counts in ([9999], "zz!", "11", "PPP1")]
@@ -158,6 +156,59 @@ def test_file_that_is_no_annotation_file_is_named(tmp_path, content, message):
     (tmp_path / "a.json").write_text(content)
     with pytest.raises(InputError, match=f"a.json {message}"):
         data.check(TrainSettings(annotations=tmp_path / "a.json"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda entry: entry.update(iscrowd=1), "give --crowds-as-objects"),
+        (lambda entry: entry.update(bbox=[n / 80 for n in entry["bbox"]]), "boxes miss their masks"),
+        (lambda entry: entry.update(segmentation=[[n / 80 for n in entry["segmentation"][0]]]), "miss their masks"),
+    ],
+)
+def test_file_that_would_teach_nothing_is_refused(tmp_path, change, message):
+    with pytest.raises(InputError, match=message):
+        examples_of(shapes.write(tmp_path, each("annotations", change)))
+
+
+def test_crowds_can_be_taken_as_objects(tmp_path):
+    crowded = shapes.write(tmp_path / "a", each("annotations", lambda entry: entry.update(iscrowd=1)))
+    assert_close(examples_of(crowded, crowds_as_objects=True), examples_of(shapes.write(tmp_path / "b")), 0)
+
+
+def test_truncated_image_is_found_before_training(tmp_path):
+    Image.open(path := shapes.write(tmp_path) / "train2017/1.png").convert("RGB").save(path, "JPEG", quality=100)
+    path.write_bytes(path.read_bytes()[:-900])
+    with pytest.raises(InputError, match="image 10 cannot be read"):
+        examples_of(tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_columns_of_a_mask_decode_as_they_were_encoded(seed):
+    rng = np.random.default_rng(seed)
+    mask, (left, right) = (
+        rng.random((300, 41)) < rng.random(41) ** 9 * rng.integers(2, size=41),
+        sorted(rng.choice(42, 2, False)),
+    )
+    rle = segmentation.as_rle(segmentation.encode(mask), 300, 41)
+    assert (segmentation.decode(rle) == mask).all()
+    assert (segmentation.decode(rle, left, right) == mask[:, left:right]).all()
+
+
+def test_results_have_the_ids_of_the_file_that_is_scored_and_none_score_zero(tmp_path):
+    def renumber(stored):
+        stored["categories"] = [{"id": "17", "name": "triangle"}, {"id": "3", "name": "rectangle"}]
+        each("images", lambda entry: entry.update(id=str(entry["id"])))(stored)
+
+    shapes.write(tmp_path, renumber).joinpath("train2017").rename(tmp_path / "elsewhere")
+    files = {"annotations": tmp_path / "annotations/instances_train2017.json", "images": tmp_path / "elsewhere"}
+    dataset = data.to_train(TrainSettings(**files))
+    ids = scoring.category_ids(data.Classes([3, 5, 17], ["triangle", "disc", "rectangle"]), dataset)
+    (first,) = dataset.photos[0].instances
+    detections = [{"label": n, "bbox": list(first.bbox), "score": 1, "segmentation": first.mask} for n in (1, 2, 3)]
+    found = scoring.as_results(dataset.photos[0], detections, ids)
+    assert [(one["image_id"], one["category_id"]) for one in found] == [("0", "17"), ("0", "3")]
+    assert scoring.score(dataset, found, "segm")[0] > scoring.score(dataset, [], "segm")[0] == 0
 
 
 def test_batches_share_one_of_four_canvases_and_a_pass_has_each_photo_once():

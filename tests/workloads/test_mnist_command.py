@@ -20,6 +20,7 @@ def test_model_and_defaults_are_the_published_ones():
     assert build_model().count_params() == 3_274_634
 
 
+@pytest.mark.long
 def test_first_20_losses_agree_on_1_2_and_3_ranks(tmp_path, mnist_folder):
     for ranks in (1, 2, 3):
         options = ["--data", mnist_folder, "--steps", 20, "--run-dir", tmp_path / str(ranks)]

@@ -41,7 +41,7 @@ def trained(job_of, images, tmp_path_factory):
     return folder
 
 
-@on(2, 3)
+@on(2, slow(3))
 def test_first_10_losses_are_those_of_one_rank(ranks, images, trained, tmp_path):
     found, reply = train(ranks, images, tmp_path, "--steps", 10, "--detailed_logs")
     np.testing.assert_allclose(found, losses(trained), rtol=1e-3)
@@ -80,6 +80,17 @@ def test_resume_takes_the_runs_flags_and_refuses_others(ranks, images, trained, 
     assert contents(folder) == before
     assert "after step 8" in ranks.observe(commands.run, *resume).printed[0]
     np.testing.assert_allclose(losses(folder), losses(trained), rtol=1e-3)
+
+
+@on(1)
+def test_files_of_the_original_program_and_of_the_run_are_never_overwritten(ranks, images, trained, tmp_path):
+    (tmp_path / "args.json").write_text('{"batch_p": 18}')
+    assert "was not written by" in ranks.error(
+        commands.run, "reid", "train", "--data", images, "--run-dir", tmp_path, *FLAGS
+    )
+    assert contents(tmp_path) == {tmp_path / "args.json": b'{"batch_p": 18}'}
+    flags = ["--run-dir", trained, "--dataset", images / "train.csv", "--filename", "config.json"]
+    assert "belongs to a run" in ranks.error(commands.run, "reid", "embed", *flags)
 
 
 def embed(ranks, folder, images, *more):
@@ -143,6 +154,7 @@ def test_picture_has_the_curve_and_the_images(ranks, images, trained, tmp_path, 
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.long
 def test_corrupt_image_on_one_rank_is_one_line_and_keeps_the_old_embeddings(images, trained, tmp_path):
     copy = shutil.copytree(images, tmp_path / "images")
     (copy / "some images/0006_c5s1_00.png").write_text("not an image")

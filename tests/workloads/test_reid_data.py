@@ -18,7 +18,7 @@ SAVED = {
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "header": "identity,relative_path\n" + CLEAN,
-    "title and header": "Our people\n\npid;file name\n" + CLEAN.replace(",", ";"),
+    "title and header": "Exported from train.csv\n\npid;file.name\n" + CLEAN.replace(",", ";"),
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n , \n"),
     "excel's hint": "sep=;\n" + CLEAN.replace(",", ";"),
     "spaces around": CLEAN.replace(",", " ,  ").replace("\n", " \n "),
@@ -26,6 +26,7 @@ SAVED = {
     "backslashes": CLEAN.replace("/", "\\").replace(",", ",.\\"),
     "quotes": '"0007","a/1.jpg"\n"-1","a b/2.jpg"\n"José","c/3.png"',
     "empty columns": CLEAN.replace("\n", ",,\n"),
+    "further columns": CLEAN.replace("\n", ",camera 2,\n"),
     "comments": "# made on Monday, see a.txt\n" + CLEAN,
     "paths first": "a/1.jpg,0007\na b/2.jpg,-1\nc/3.png,José\n",
 }
@@ -42,6 +43,15 @@ def test_list_reads_as_the_clean_one(tmp_path, name):
     assert (found.identities, found.paths) == (["0007", "-1", "José"], ["a/1.jpg", "a b/2.jpg", "c/3.png"])
 
 
+def test_names_in_another_encoding_stay_apart(tmp_path):
+    assert listed(tmp_path, "Müller,a.jpg\nMöller,b.jpg\nMüller,c.jpg".encode("cp1252")).labels().tolist() == [0, 1, 0]
+
+
+def test_images_beside_the_list_win_over_those_of_the_run(tmp_path):
+    own, other = (people.write(tmp_path / name) for name in "ab")
+    assert album.find(lists.read(own / "train.csv"), None, other).root == own
+
+
 def test_comma_in_a_path_survives_another_separator(tmp_path):
     assert listed(tmp_path, "1;Doe, J/1.jpg\n2;Roe, R/2.jpg\n").paths == ["Doe, J/1.jpg", "Roe, R/2.jpg"]
 
@@ -50,8 +60,10 @@ def test_comma_in_a_path_survives_another_separator(tmp_path):
     ("content", "message"),
     [
         ("", "lists no images"),
+        ("1,\n2,b.jpg\n", "line 1 of .* is '1,'"),
+        ("1 a.jpg\nJo Doe b.jpg\n", "line 2 of"),
         ("a.jpg\n1,b.jpg\n", "line 1 of .* is 'a.jpg'"),
-        ("1,a.jpg\n\n2,\n3,c.jpg,4\n", r"line 3 of .* \(and 1 more\) is '2,'"),
+        ("1,a.jpg\n\n2,\n3,c.jpg,4,d.jpg\n", r"line 3 of .* \(and 1 more\) is '2,'"),
     ],
 )
 def test_broken_row_is_named(tmp_path, content, message):

@@ -96,7 +96,8 @@ ROWS = [(1, "a.jpg"), (1, "b.jpg")]
         (([("0001", "a.jpg")], [1]), [], "identities are like '0001' where the queries' are like '1'"),
         ((ROWS, [1, 2]), ["--excluder", "market1501"], "line 1 of .* needs names like"),
         ((ROWS, [1, 2]), ["--gallery-embeddings", "query.csv"], "query.csv is not an HDF5 file"),
-        ((ROWS, [1, 2]), ["--filename", "query.h5"], "query.h5 is one of the inputs"),
+        ((ROWS, [1, 2]), ["--filename", "query.h5"], "query.h5 is one of the command's other files"),
+        ((ROWS, [1, 2]), ["--filename", "a.png", "--plot", "a.png"], "a.png is one of the command's other files"),
         ((ROWS, [1, 2]), ["--plot", "cmc"], "does not name a picture format"),
     ],
 )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hvdtrain.runtime.watch import arrivals
 from hvdtrain.runtime.watch.mailbox import Mailbox
 from hvdtrain.runtime.watch.roster import Roster
-from hvdtrain.runtime.wording import ranks_in_words
+from hvdtrain.runtime.wording import ranks_by_value, ranks_in_words
 
 ADVICE = (
     "If the work is only slow, raise HVDTRAIN_STALL_SECONDS (0 turns the check off), or pass work that is "
@@ -67,9 +67,7 @@ def report(mailbox: Mailbox, roster: Roster, wait: arrivals.Wait, seconds: float
         cause = f"{ranks_in_words(late)} did not arrive at {wait.place}, where rank {mailbox.rank} waits"
         shown: Sequence[int] = late
     else:
-        places: dict[str | None, list[int]] = {}
-        for rank in everyone:
-            places.setdefault(waiting[rank].waiting_at, []).append(rank)
+        places = ranks_by_value(waiting[rank].waiting_at for rank in everyone)
         cause = "all ranks wait, " + " and ".join(f"{ranks_in_words(r)} at {place}" for place, r in places.items())
         shown = [ranks[0] for ranks in places.values()] if len(places) > 1 else everyone
     text = f"hvdtrain: error: the job has stalled for {seconds:g} s: {cause}\n"

@@ -6,7 +6,7 @@ from typing import Any
 
 from hvdtrain.runtime import cores, environment, gpu_driver, placement
 from hvdtrain.runtime.errors import Problem
-from hvdtrain.runtime.wording import ranks_in_words
+from hvdtrain.runtime.wording import ranks_by_value, ranks_in_words
 from hvdtrain.tools.doctor.machine import Machine
 
 
@@ -41,9 +41,7 @@ def survey(mpi: Any, machine: Machine) -> tuple[list[Rank], list[Problem], bool]
 
 def _differences(machines: Sequence[Machine]) -> Iterator[Problem]:
     for name in machines[0].versions:
-        holders: dict[str | None, list[int]] = {}
-        for rank, machine in enumerate(machines):
-            holders.setdefault(machine.versions.get(name), []).append(rank)
+        holders = ranks_by_value(machine.versions.get(name) for machine in machines)
         if len(holders) > 1:
             found = " and ".join(f"{version or 'absent'} on {ranks_in_words(r)}" for version, r in holders.items())
             yield Problem(f"{name} is {found}", "use one environment or image on every host")

@@ -75,7 +75,7 @@ class TrainSettings(TrainingSettings):
 class SampleSettings(Settings):
     run_dir: Path = setting(MISSING, "the folder of the training run")
     count: int = setting(1000, "how many maps", least=1)
-    output: Path | None = setting(None, "the .npy file (default: maps.npy in the run folder)")
+    output: Path | None = setting(None, "the .npy file (default: generated.npy in the run folder)")
     noise_seed: int = setting(0, "each map follows from this and its number", least=0, alias="seed")
     checkpoint: int | None = setting(None, "the step of the generator (default: the newest)", least=1)
 
@@ -86,14 +86,14 @@ class SampleSettings(Settings):
 
     @property
     def file(self) -> Path:
-        return self.output or self.run_dir / "maps.npy"
+        return self.output or self.run_dir / "generated.npy"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ValidateSettings(Settings):
     run_dir: Path | None = setting(None, "the folder of a run, which supplies the defaults of the next four")
     data: Path | None = setting(None, "the real maps (default: the run's)", alias="datafile")
-    generated: Path | None = setting(None, "the generated maps (default: maps.npy in the run folder)")
+    generated: Path | None = setting(None, "the generated maps (default: generated.npy in the run folder)")
     output: Path | None = setting(None, "the JSON file of distances (default: validation.json)")
     plot: Path | None = setting(None, "the figure (default: validation.png)")
     channel: int = setting(0, "which channel to compare", least=0)

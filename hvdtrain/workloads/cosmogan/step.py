@@ -18,6 +18,8 @@ class Gan:
         self.g_optimizer, self.d_optimizer = (
             keras.optimizers.Adam(settings.learning_rate, settings.beta1, settings.beta2, epsilon=1e-8) for _ in "gd"
         )
+        self.g_optimizer.build(self.generator.trainable_weights)
+        self.d_optimizer.build(self.discriminator.trainable_weights)
 
     def state(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("generator", "discriminator", "g_optimizer", "d_optimizer")}

@@ -25,6 +25,7 @@ def train(settings: TrainSettings) -> None:
     if settings.benchmark:
         return benchmark(settings)
     survey, folder = hvdtrain.on_chief(data.survey, settings), settings.folder
+    hvdtrain.on_chief(arguments.begins_run, folder, "cosmogan")
     maps = data.TrainingMaps(settings, survey.scaling)
     gan = Gan(settings, -(-len(maps) // settings.batch_size))
     # Without a decay, a run may be given more epochs.

@@ -21,8 +21,9 @@ def validate(settings: ValidateSettings) -> None:
     folder, sets = settings.run_dir or Path(), _sets(settings)
     output, plot = settings.output or folder / "validation.json", settings.plot or folder / "validation.png"
     figures.require_format(plot)
-    for path, flag in ((output, "--output"), (plot, "--plot")):
-        outputs.require_apart(path, [Path(maps.name) for maps in sets.values()], flag)
+    inputs = [Path(maps.name) for maps in sets.values()]
+    outputs.require_apart(output, inputs, "--output")
+    outputs.require_apart(plot, [*inputs, output], "--plot")
     real = comparison.summarise(sets["real"], settings.channel)
     summaries = {"real": real, "generated": comparison.summarise(sets["generated"], settings.channel, real.moments)}
     distances = comparison.distances(*summaries.values())
@@ -40,7 +41,7 @@ def _sets(settings: ValidateSettings) -> dict[str, Maps]:
     real, generated = settings.data, settings.generated
     if settings.run_dir:
         trained, own = data.trained_with(settings.run_dir)
-        real, generated = real or own, generated or settings.run_dir / "maps.npy"
+        real, generated = real or own, generated or settings.run_dir / "generated.npy"
         if not settings.generated and not generated.exists():
             raise InputError(f"{generated} does not exist; run `hvdtrain cosmogan sample`, or give --generated")
     assert generated is not None

@@ -1,5 +1,7 @@
 """Reading a COCO annotation file, and reporting all that is wrong with it at once."""
 
+import functools
+import itertools
 import json
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +20,10 @@ from hvdtrain.workloads.maskrcnn.segmentation import Broken, Rle
 
 _PROBLEMS_SHOWN = 20
 _HEADER_THREADS = 16
+# Up to this many images are read to their end, to find those that are cut short.
+_READ_WHOLE = 2000
+# Real annotations have a few boxes that miss their masks. This share of them means another convention.
+_MISFITS = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +37,7 @@ class Instance:
 
 @dataclass(frozen=True, slots=True)
 class Photo:
-    id: Any
+    id: Any  # as the file writes it
     path: Path
     height: int
     width: int
@@ -45,6 +51,7 @@ class Dataset:
     source: Path
     photos: list[Photo]
     categories: dict[int, str]  # by rising id
+    written: dict[int, Any]  # each of those ids as the file writes it
 
     def checksum(self) -> str:
         content = [(photo.id, [(one.category, one.bbox) for one in photo.instances]) for photo in self.photos]
@@ -58,24 +65,42 @@ def read(path: Path, folders: list[Path]) -> Dataset:
     names = [_file_name(entry) for entry in stored["images"][:50]]
     folder = max(folders, key=lambda place: sum(_is_file(place / name) for name in names))
     photos: dict[Any, Photo | None] = {}
+    look = functools.partial(_photo, folder=folder, whole=len(stored["images"]) <= _READ_WHOLE)
     with ThreadPoolExecutor(_HEADER_THREADS) as pool:
-        for entry, found in zip(
-            stored["images"], pool.map(lambda one: _photo(one, folder), stored["images"]), strict=True
-        ):
-            if isinstance(found, str) or found.id in photos:
+        for entry, found in zip(stored["images"], pool.map(look, stored["images"]), strict=True):
+            if isinstance(found, str) or key_of(found.id) in photos:
                 problems.append(f"image {entry.get('id')!r} {found if isinstance(found, str) else 'is listed twice'}")
-            photos[_key(entry.get("id"))] = None if isinstance(found, str) else found
+            photos[key_of(entry.get("id"))] = None if isinstance(found, str) else found
+    broken = []
     for place, entry in enumerate(stored["annotations"], 1):
         try:
             _add(entry, photos, categories)
         except Broken as error:
-            problems.append(f"annotation {entry.get('id', f'number {place}')} {error}")
-    if problems:
-        rest = len(problems) - _PROBLEMS_SHOWN
-        rows = problems[:_PROBLEMS_SHOWN] + ([f"and {rest:,} more"] if rest > 0 else [])
-        count = f"{len(problems):,} problems" if problems[1:] else "a problem"
-        raise InputError("\n  ".join([f"{path} has {count}; mend or remove these entries, or check --images", *rows]))
-    return Dataset(path, [photo for photo in photos.values() if photo], categories)
+            broken.append(f"annotation {entry.get('id', f'number {place}')} {error}")
+    usable = [photo for photo in photos.values() if photo]
+    broken += _misfits(usable)
+    if count := len(problems) + len(broken):
+        title = f"{path} has {f'{count:,} problems' if count > 1 else 'a problem'}; mend these, or check --images"
+        raise InputError("\n  ".join([title, *_shortened(problems), *_shortened(broken)]))
+    return Dataset(path, usable, categories, {key_of(entry["id"]): entry["id"] for entry in stored["categories"]})
+
+
+def _shortened(problems: list[str]) -> list[str]:
+    rest = len(problems) - _PROBLEMS_SHOWN
+    return problems[:_PROBLEMS_SHOWN] + ([f"and {rest:,} more"] if rest > 0 else [])
+
+
+def _misfits(photos: list[Photo]) -> list[str]:
+    boxed = (one for photo in photos for one in photo.instances if min(one.bbox[2:]) > 0 and not one.is_crowd)
+    tried = list(itertools.islice(boxed, _READ_WHOLE))
+    pairs = [(list(one.bbox), coco_mask.toBbox(one.mask).tolist()) for one in tried]
+    apart = [pair for pair in pairs if coco_mask.iou([pair[0]], [pair[1]], [0])[0, 0] < 0.5]
+    if len(apart) <= max(_MISFITS * len(pairs), 2):
+        return []
+    return [
+        f"{len(apart):,} of {len(pairs):,} boxes miss their masks, as {apart[0][0]} does {apart[0][1]}: "
+        "write both in pixels, and a bbox as left, top, width and height"
+    ]
 
 
 def _parsed(path: Path) -> dict[str, list[dict[str, Any]]]:
@@ -97,7 +122,7 @@ def _parsed(path: Path) -> dict[str, list[dict[str, Any]]]:
     return lists
 
 
-def _key(identifier: Any) -> Any:
+def key_of(identifier: Any) -> Any:
     """An id, which some tools write as `7` in one place and as `"7"` or `7.0` in another. None if it is no id."""
     if isinstance(identifier, float) and identifier.is_integer():
         return int(identifier)
@@ -109,10 +134,10 @@ def _key(identifier: Any) -> Any:
 def _categories(entries: list[dict[str, Any]], problems: list[str]) -> dict[int, str]:
     categories = {}
     for entry in entries:
-        if not isinstance(number := _key(entry.get("id")), int) or number in categories:
+        if not isinstance(number := key_of(entry.get("id")), int) or number in categories:
             problems.append(f"category {entry.get('name')!r} needs a whole number of its own as its id")
         else:
-            categories[number] = str(entry.get("name", number))
+            categories[number] = str(entry.get("name", number)).encode(errors="replace").decode()
     return dict(sorted(categories.items()))
 
 
@@ -127,36 +152,39 @@ def _is_file(path: Path) -> bool:
         return False
 
 
-def _photo(entry: dict[str, Any], folder: Path) -> Photo | str:
+def _photo(entry: dict[str, Any], folder: Path, *, whole: bool) -> Photo | str:
     """Or what is wrong with it."""
-    if (key := _key(entry.get("id"))) is None or not _file_name(entry):
+    if key_of(entry.get("id")) is None or not _file_name(entry):
         return "needs an id and a file_name"
     if not _is_file(path := folder / _file_name(entry)):
         return f"is missing: {path}"
     try:
-        upright, stored = images.sizes(path)
+        upright, stored = images.sizes(path, whole=whole)
     except images.Undecodable as error:
         return f"cannot be read: {path} ({error})"
-    claimed = (_key(entry["height"]), _key(entry["width"])) if entry.get("height") and entry.get("width") else upright
+    claimed = (
+        (key_of(entry["height"]), key_of(entry["width"])) if entry.get("height") and entry.get("width") else upright
+    )
     if claimed not in (upright, stored):
         return f"is {claimed[1]}x{claimed[0]} here, and {path} is {upright[1]}x{upright[0]}"
-    return Photo(key, path, *claimed, is_upright=claimed == upright)
+    return Photo(entry["id"], path, *claimed, is_upright=claimed == upright)
 
 
 def _add(entry: dict[str, Any], photos: dict[Any, Photo | None], categories: dict[int, str]) -> None:
-    if (key := _key(entry.get("image_id"))) not in photos:
+    if (key := key_of(entry.get("image_id"))) not in photos:
         raise Broken(f"belongs to image {entry.get('image_id')!r}, which is not listed")
-    if (category := _key(entry.get("category_id"))) not in categories:
+    if (category := key_of(entry.get("category_id"))) not in categories:
         raise Broken(f"has category {entry.get('category_id')!r}, which is not listed")
     if (photo := photos[key]) is None:
         return
     mask = segmentation.as_rle(entry.get("segmentation") or [], photo.height, photo.width)
     bbox = segmentation.numbers(entry["bbox"], "a bbox") if entry.get("bbox") else coco_mask.toBbox(mask)
+    bbox = bbox if bbox.any() else coco_mask.toBbox(mask)
     if len(bbox) != 4 or min(bbox[2:]) < 0:
         raise Broken(f"has the bbox {entry['bbox']}, which is not left, top, width and height")
-    if (crowd := _key(entry.get("iscrowd") or 0)) not in (0, 1):
+    if (crowd := key_of(entry.get("iscrowd") or 0)) not in (0, 1):
         raise Broken(f"has iscrowd {entry['iscrowd']!r}, which is neither 0 nor 1")
-    if not entry.get("segmentation") and not crowd and (min(bbox[2:]) > 0 or not entry.get("bbox")):
+    if entry.get("segmentation") in (None, [], [[]], {}) and not crowd and (min(bbox[2:]) > 0 or not entry.get("bbox")):
         raise Broken("has no segmentation")
     area = entry["area"] if isinstance(entry.get("area"), int | float) else coco_mask.area(mask)
     photo.instances.append(Instance(category, tuple(np.asarray(bbox).tolist()), mask, float(area), bool(crowd)))

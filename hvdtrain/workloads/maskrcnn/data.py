@@ -8,13 +8,12 @@ from pathlib import Path
 from hvdtrain import InputError
 from hvdtrain.files import outputs
 from hvdtrain.workloads import arguments, images
-from hvdtrain.workloads.maskrcnn import coco
+from hvdtrain.workloads.maskrcnn import coco, examples
 from hvdtrain.workloads.maskrcnn.coco import Dataset, Photo
 from hvdtrain.workloads.maskrcnn.settings import EvaluateSettings, PredictSettings, TrainSettings
 
 # A larger file takes too long to read twice, and is left to the chief.
 _CHECKED_BYTES = 10 * 2**20
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,12 @@ def check(settings: TrainSettings | EvaluateSettings | PredictSettings) -> None:
         trained_with(settings.run_dir)
         to_predict(settings)
         return
-    path, folders = _files(settings if isinstance(settings, TrainSettings) else _with_data(settings))
+    path, _ = _files(settings if isinstance(settings, TrainSettings) else _with_data(settings))
     if not path.is_file() or path.stat().st_size < _CHECKED_BYTES:
-        coco.read(path, folders)
+        if isinstance(settings, TrainSettings):
+            to_train(settings)
+        else:
+            to_evaluate(settings)
 
 
 def trained_with(run_dir: Path) -> tuple[TrainSettings, Classes]:
@@ -43,19 +45,33 @@ def trained_with(run_dir: Path) -> tuple[TrainSettings, Classes]:
 
 
 def to_train(settings: TrainSettings) -> Dataset:
-    dataset = coco.read(*_files(settings))
-    if not any(photo.instances for photo in dataset.photos):
-        raise InputError(f"{dataset.source} has no annotations; give a file that has some")
+    dataset = _read(*_files(settings), settings)
+    if not any(
+        not one.is_crowd and examples.has_area(one, photo) for photo in dataset.photos for one in photo.instances
+    ):
+        has_crowds = any(one.is_crowd for photo in dataset.photos for one in photo.instances)
+        fix = "give --crowds-as-objects, as CVAT's exports need" if has_crowds else "give boxes and masks in pixels"
+        raise InputError(f"{dataset.source} has no object to learn, other than crowds and masks of no area; {fix}")
+    return dataset
+
+
+def _read(path: Path, folders: list[Path], trained: TrainSettings) -> Dataset:
+    if path.is_file() and path.stat().st_size >= _CHECKED_BYTES:
+        print(f"Reading and checking {path}", flush=True)
+    dataset = coco.read(path, folders)
+    for photo in dataset.photos if trained.crowds_as_objects else ():
+        photo.instances[:] = [dataclasses.replace(one, is_crowd=False) for one in photo.instances]
     return dataset
 
 
 def to_evaluate(settings: EvaluateSettings) -> tuple[Dataset, Path]:
     """The images, and the file for the results."""
     path, folders = _files(_with_data(settings))
-    output = settings.output or settings.run_dir / f"{path.stem}_results.json"
-    own = [settings.run_dir / name for name in (arguments.FILE, "config.json", "metrics.jsonl", "model.keras")]
-    outputs.require_apart(output, [path, *own], "--output")
-    return coco.read(path, folders), output
+    # Some tools give every split's file the same name, in a folder of its own.
+    name = path.stem if path.stem.startswith("instances_") else f"{path.absolute().parent.name}_{path.stem}"
+    output = settings.output or settings.run_dir / f"{name}_results.json"
+    outputs.require_apart(output, [path], "--output")
+    return _read(path, folders, trained_with(settings.run_dir)[0]), output
 
 
 def to_predict(settings: PredictSettings) -> list[Photo]:
@@ -64,7 +80,7 @@ def to_predict(settings: PredictSettings) -> list[Photo]:
         raise InputError(f"{settings.images} does not exist; check --images")
     paths = [settings.images]
     if settings.images.is_dir():
-        paths = sorted(p for p in settings.images.iterdir() if p.suffix.lower() in _SUFFIXES and p.name[0] != ".")
+        paths = sorted(p for p in settings.images.iterdir() if p.suffix.lower() in images.SUFFIXES and p.name[0] != ".")
     if not paths:
         raise InputError(f"{settings.images} has no images; give a folder of JPEG or PNG files")
     folder, stems = settings.output or settings.run_dir / "predictions", Counter(path.stem for path in paths)
@@ -73,7 +89,7 @@ def to_predict(settings: PredictSettings) -> list[Photo]:
     photos, problems = [], []
     for path in paths:
         try:
-            picture = folder / f"{path.stem if stems[path.stem] == 1 else path.name}.jpg"
+            picture = folder / f"{path.stem if stems[path.stem] == 1 else path.name}_masks.jpg"
             photos.append(Photo(picture, path, *images.sizes(path)[0]))
         except images.Undecodable as error:
             problems.append(f"\n  {path}: {error}")
@@ -83,8 +99,9 @@ def to_predict(settings: PredictSettings) -> list[Photo]:
 
 
 def _with_data(settings: EvaluateSettings) -> EvaluateSettings:
-    stored = arguments.read(settings.run_dir, "maskrcnn", TrainSettings)
-    return dataclasses.replace(settings, data=settings.data or stored.get("data"))
+    own = arguments.read(settings.run_dir, "maskrcnn", TrainSettings).get("data")
+    # A file has no other split, and would be scored in place of the one that was asked for.
+    return dataclasses.replace(settings, data=settings.data or (own if own and own.is_dir() else None))
 
 
 def _files(settings: TrainSettings | EvaluateSettings) -> tuple[Path, list[Path]]:
@@ -100,4 +117,5 @@ def _files(settings: TrainSettings | EvaluateSettings) -> tuple[Path, list[Path]
         path = found[settings.split]
     split, above = path.stem.removeprefix("instances_"), path.absolute().parent.parent
     beside = [above / split, above / "images" / split, path.parent, path.parent / "images", above / "images"]
+    beside += [settings.data, settings.data / settings.split] if settings.data and settings.data.is_dir() else []
     return path, [settings.images] if settings.images else beside

@@ -26,9 +26,16 @@ def evaluate(settings: EvaluateSettings) -> None:
 
 
 def _report(dataset: Dataset, found: list[dict[str, Any]], output: Path, step: int) -> None:
-    with outputs.writing(output, "--output") as partial:
-        partial.write_text(json.dumps(found) + "\n")
-    print(f"Wrote {len(found):,} detections in {len(dataset.photos):,} images from step {step} to {output}")
+    try:
+        print(f"Found {len(found):,} objects in the {len(dataset.photos):,} images of {dataset.source} at step {step}")
+        with outputs.writing(output, "--output") as partial:
+            partial.write_text(json.dumps(found) + "\n")
+        print(f"Wrote {output}")
+    finally:
+        _print_scores(dataset, found)
+
+
+def _print_scores(dataset: Dataset, found: list[dict[str, Any]]) -> None:
     if not any(photo.instances for photo in dataset.photos):
         print(f"{dataset.source} has no annotations to score them by", flush=True)
         return

@@ -25,6 +25,13 @@ def has_area(instance: Instance, photo: Photo) -> bool:
     return bool((box[2:] - box[:2] > 0.01).all() and (instance.is_crowd or coco_mask.area(instance.mask)))
 
 
+def _boxed(instance: Instance, box: np.ndarray) -> Image.Image:
+    (left, top), (right, bottom) = np.maximum(box[:2].astype(int) - 1, 0), box[2:].astype(int) + 2
+    near = segmentation.decode(instance.mask, left, min(right, instance.mask["size"][1]))[top:bottom]
+    within = tuple((box - np.array([left, top] * 2)).tolist())
+    return Image.fromarray(near * np.uint8(255)).resize((_MASK_SIDE,) * 2, Image.Resampling.BILINEAR, within)
+
+
 class TrainingPhotos:
     """A source for `hvdtrain.Loop`.
 
@@ -50,8 +57,7 @@ class TrainingPhotos:
             if instance.is_crowd:
                 labels[row] = CROWD
             else:
-                whole = Image.fromarray(segmentation.decode(instance.mask) * np.uint8(255))
-                masks[row] = whole.resize(masks.shape[1:], Image.Resampling.BILINEAR, tuple(boxes[row].tolist()))
+                masks[row] = _boxed(instance, boxes[row])
         boxes *= np.tile(example["size"][::-1] / (photo.width, photo.height), 2)
         return example | {"boxes": boxes, "labels": labels, "masks": masks}
 

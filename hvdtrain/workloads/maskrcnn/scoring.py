@@ -8,19 +8,19 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from hvdtrain import InputError
-from hvdtrain.workloads.maskrcnn.coco import Dataset, Photo
+from hvdtrain.workloads.maskrcnn.coco import Dataset, Photo, key_of
 from hvdtrain.workloads.maskrcnn.data import Classes
 from hvdtrain.workloads.maskrcnn.results import Detection
 
 
-def category_ids(classes: Classes, dataset: Dataset) -> dict[int, int]:
+def category_ids(classes: Classes, dataset: Dataset) -> dict[int, Any]:
     """For each label, the id of the category of that name in `dataset`, which may number them in its own way."""
     by_name, trained = (
         {name: number for number, name in dataset.categories.items()},
         zip(*vars(classes).values(), strict=True),
     )
     found = {
-        label: number if dataset.categories.get(number) == name else by_name[name]
+        label: dataset.written[number if dataset.categories.get(number) == name else by_name[name]]
         for label, (number, name) in enumerate(trained, 1)
         if name in by_name
     }
@@ -32,7 +32,7 @@ def category_ids(classes: Classes, dataset: Dataset) -> dict[int, int]:
     return found
 
 
-def as_results(photo: Photo, detections: list[Detection], ids: dict[int, int]) -> list[dict[str, Any]]:
+def as_results(photo: Photo, detections: list[Detection], ids: dict[int, Any]) -> list[dict[str, Any]]:
     return [
         {"image_id": photo.id, "category_id": ids[one["label"]]}
         | {key: one[key] for key in ("bbox", "score", "segmentation")}
@@ -54,7 +54,8 @@ def score(dataset: Dataset, found: list[dict[str, Any]], kind: str) -> list[floa
     # A mask's size must be its own, which pycocotools computes only where there is no box.
     kept = "bbox" if kind == "bbox" else "segmentation"
     claims = [
-        {"image_id": numbers[one["image_id"]]} | {key: one[key] for key in ("category_id", "score", kept)}
+        {"image_id": numbers[one["image_id"]], "category_id": key_of(one["category_id"])}
+        | {"score": one["score"], kept: one[kept]}
         for one in found
     ]
     with contextlib.redirect_stdout(io.StringIO()):

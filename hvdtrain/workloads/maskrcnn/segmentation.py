@@ -1,6 +1,5 @@
 """COCO's forms of a mask, checked before pycocotools sees them, since its C code trusts what it is given."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ Rle = dict[str, Any]
 
 # How far outside its image a polygon may reach, in sides of the image.
 _REACH = 10
+_GROUPS = 7
 
 
 class Broken(Exception):
@@ -21,11 +21,30 @@ def encode(mask: np.ndarray) -> Rle:
     return _as_text(coco_mask.encode(np.asfortranarray(mask, np.uint8)))
 
 
-def decode(rle: Rle) -> np.ndarray:
-    with warnings.catch_warnings():
-        # pycocotools hands its array to NumPy in a way that NumPy 2 deprecates.
-        warnings.simplefilter("ignore", DeprecationWarning)
-        return np.asarray(coco_mask.decode(rle))
+def decode(rle: Rle, left: int = 0, right: int | None = None) -> np.ndarray:
+    """Zeros and ones of shape (height, right - left). Other columns cost nothing."""
+    (height, width), runs = rle["size"], _runs(rle["counts"])
+    ends = np.clip(runs.cumsum(), left * height, (width if right is None else right) * height)
+    return (
+        np.repeat(np.arange(len(runs), dtype=np.uint8) % 2, np.diff(ends, prepend=left * height)).reshape(-1, height).T
+    )
+
+
+def _runs(text: str) -> np.ndarray:
+    """A number is groups of five bits, each with a sixth that says that more follow. Empty if the text is not that."""
+    codes = np.frombuffer(text.encode(errors="replace"), np.uint8).astype(np.int64) - ord("0")
+    if not len(codes) or codes.min() < 0 or codes.max() >= 64 or codes[-1] >= 32:
+        return codes[:0]
+    lasts = np.flatnonzero(codes < 32)
+    lengths = np.diff(lasts, prepend=-1)
+    if lengths.max() > _GROUPS:
+        return codes[:0]
+    firsts = lasts - lengths + 1
+    runs = np.add.reduceat((codes & 31) << 5 * (np.arange(len(codes)) - np.repeat(firsts, lengths)), firsts)
+    runs -= (codes[lasts] >> 4) << 5 * lengths
+    # From the fourth on, each is the difference from the one two before it.
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs
 
 
 def as_rle(segmentation: Any, height: int, width: int) -> Rle:
@@ -36,6 +55,9 @@ def as_rle(segmentation: Any, height: int, width: int) -> Rle:
         raise Broken("has a segmentation that is neither polygons nor RLE")
     nested = any(isinstance(part, list) for part in segmentation)
     polygons = [numbers(part, "a polygon") for part in (segmentation if nested else [segmentation])]
+    if len(polygons) >= 3 and all(len(polygon) == 2 for polygon in polygons):
+        # One polygon, as labelme writes it: a list of points.
+        polygons = [np.concatenate(polygons)]
     if any(len(polygon) % 2 or np.abs(polygon).max(initial=0) > _REACH * max(height, width) for polygon in polygons):
         raise Broken("has a polygon that is not pairs of x and y near the image")
     # pycocotools would take a polygon of two points for a box.
@@ -57,26 +79,13 @@ def numbers(values: Any, name: str) -> np.ndarray:
 def _from_runs(runs: Rle, height: int, width: int) -> Rle:
     if runs.get("size") != [height, width]:
         raise Broken(f"has an RLE of size {runs.get('size')} in an image of height {height} and width {width}")
-    if isinstance(runs.get("counts"), str):
-        rle = {"size": [height, width], "counts": runs["counts"]}
-        # Every character is five bits and a mark that more follow, which the last must not have.
-        codes = np.frombuffer(rle["counts"].encode(), np.uint8) - 48
-        if len(codes) and codes.max() < 64 and codes[-1] < 32 and _covers(rle):
-            return rle
-    elif (counts := numbers(runs.get("counts"), "an RLE")).min(initial=0) >= 0 and counts.sum() == height * width:
-        return _as_text(
-            coco_mask.frPyObjects({"size": [height, width], "counts": counts.astype(int).tolist()}, height, width)
-        )
-    raise Broken("has an RLE whose runs do not add up to its image")
-
-
-def _covers(rle: Rle) -> bool:
-    try:
-        mask = decode(rle)
-    except ValueError:
-        return False
-    # Merging joins runs that an encoder has left apart.
-    return bool(encode(mask) in (rle, _as_text(coco_mask.merge([rle, rle]))))
+    given = runs.get("counts")
+    counts = _runs(given) if isinstance(given, str) else numbers(given, "an RLE").astype(np.int64)
+    if counts.min(initial=0) < 0 or counts.sum() != height * width:
+        raise Broken("has an RLE whose runs do not add up to its image")
+    if isinstance(given, str):
+        return {"size": [height, width], "counts": given}
+    return _as_text(coco_mask.frPyObjects({"size": [height, width], "counts": counts.tolist()}, height, width))
 
 
 def _as_text(rle: Any) -> Rle:

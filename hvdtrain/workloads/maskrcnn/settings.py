@@ -50,6 +50,7 @@ class TrainSettings(TrainingSettings):
     schedule_steps: int = setting(180_000, "the length of the run; the default follows --batch-size", least=1)
     warmup_steps: int = setting(1000, "over which the rate rises from zero", least=0)
     weight_decay: float = setting(1e-4, "the L2 penalty on kernels", least=0)
+    crowds_as_objects: bool = setting(False, "ignore iscrowd, which CVAT sets on every painted mask")
     flip: bool = setting(True, "mirror half of the images (default: yes)")
     short_side: int = setting(800, "images are scaled to this short side", least=32)
     long_side: int = setting(1333, "unless the long side would exceed this", least=32)
@@ -88,7 +89,7 @@ class EvaluateSettings(Settings):
     annotations: Path | None = setting(None, _ANNOTATIONS)
     images: Path | None = setting(None, _IMAGES)
     checkpoint: int | None = setting(None, _CHECKPOINT, least=1)
-    output: Path | None = setting(None, "COCO results JSON (default: ANNOTATIONS_results.json in the run folder)")
+    output: Path | None = setting(None, "COCO results JSON (default: in the run folder)")
 
 
 @dataclass(frozen=True, kw_only=True)

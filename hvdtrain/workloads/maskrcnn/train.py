@@ -1,5 +1,7 @@
 """Training the network."""
 
+import sys
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,8 +18,10 @@ from hvdtrain.workloads.maskrcnn.settings import TrainSettings
 
 # The rate falls tenfold after each of these ninths of the run: 120,000 and 160,000 of 180,000 steps.
 _DROPS = (6, 8)
+_USUAL_CROWDS = 0.1
 # A run is resumed only with the same of these.
 _DEFINING = (
+    "crowds_as_objects",
     *("backbone", "frozen_stages", "batch_size", "optimizer", "learning_rate", "schedule_steps", "warmup_steps"),
     *("weight_decay", "flip", "short_side", "long_side", "channels", "box_units", "anchor_size", "proposals", "rois"),
 )
@@ -53,9 +57,11 @@ def train(settings: TrainSettings) -> None:
     dataset = hvdtrain.on_chief(data.to_train, settings)
     run_dir = settings.run_dir or Path("runs") / f"maskrcnn-{settings.preset}"
     network = MaskRcnn(settings, len(dataset.categories))
-    if hvdtrain.on_chief(lambda: not any(run_dir.glob("checkpoints/stage-*.zip"))):
+    if hvdtrain.on_chief(arguments.begins_run, run_dir, "maskrcnn"):
         network.load_initial_weights()
     optimizer = keras.optimizers.SGD(momentum=0.9) if settings.optimizer == "sgd" else keras.optimizers.Adam()
+    # A step that makes no variable is traced once, not twice.
+    optimizer.build(network.model.trainable_weights)
     loop = hvdtrain.Loop(
         examples.TrainingPhotos(dataset, settings),
         state={"model": network.model, "optimizer": optimizer},
@@ -78,9 +84,13 @@ def train(settings: TrainSettings) -> None:
 
 
 def _announce(dataset: Dataset, run_dir: Path) -> None:
-    usable = [examples.has_area(instance, photo) for photo in dataset.photos for instance in photo.instances]
-    skipped = f", and leaving out {usable.count(False):,} of no area" if not all(usable) else ""
-    print(
-        f"Training on {len(dataset.photos):,} images with {sum(usable):,} annotations{skipped}; writing to {run_dir}",
-        flush=True,
+    kinds = Counter(
+        "crowd regions" if one.is_crowd else "objects" if examples.has_area(one, photo) else "annotations of no area"
+        for photo in dataset.photos
+        for one in photo.instances
     )
+    counts = ", ".join(f"{kind}: {count:,}" for kind, count in kinds.most_common())
+    print(f"Training on {len(dataset.photos):,} images ({counts}); writing to {run_dir}", flush=True)
+    if kinds["crowd regions"] > _USUAL_CROWDS * kinds.total():
+        advice = "if they are single objects, as in CVAT's exports, give --crowds-as-objects"
+        print(f"hvdtrain: warning: many annotations are crowd regions, and are not learnt; {advice}", file=sys.stderr)

@@ -48,7 +48,7 @@ class Album:
                 image = images.decode(archive.read(members[name]))
             else:
                 image = images.decode((self.root / name).read_bytes())
-        except (OSError, zipfile.BadZipFile, zlib.error, images.Undecodable) as error:
+        except (OSError, RuntimeError, zipfile.BadZipFile, zlib.error, images.Undecodable) as error:
             raise InputError(
                 f"cannot read the image {self.root / name}, line {self.listed.lines[index]} of {self.listed.source} "
                 f"({getattr(error, 'strerror', None) or error}); replace the file"
@@ -57,13 +57,13 @@ class Album:
 
 
 def find(listed: ImageList, root: Path | None, likely: Path | None = None) -> Album:
-    """The images under `root`. Without one, under `likely`, or in the list's folder, its `images` or `images.zip`."""
+    """The images under `root`. Without one, in the list's folder, its `images` or `images.zip`, or in `likely`."""
     if root is not None:
         if not root.is_dir() and not zipfile.is_zipfile(root):
             raise InputError(f"{root} is neither a folder nor a zip file; check --image-root")
         return Album(listed, root)
     beside = listed.source.parent
-    albums = [Album(listed, place) for place in (likely, beside, beside / "images", beside / "images.zip") if place]
+    albums = [Album(listed, place) for place in (beside, beside / "images", beside / "images.zip", likely) if place]
     return max(albums, key=lambda album: sum(map(album.has, range(min(len(listed), _ROWS_TRIED)))))
 
 

@@ -43,8 +43,6 @@ def to_embed(settings: EmbedSettings) -> tuple[Album, TrainSettings]:
     trained = TrainSettings(**arguments.read(settings.run_dir, "reid", TrainSettings))
     if settings.crop_augment in ("center", "five"):
         trained.require_room_to_crop()
-    if settings.output.suffix in (".json", ".jsonl", ".keras", ".zip"):
-        raise InputError(f"{settings.output} is named like a file of the run; end --filename in .h5")
     outputs.require_apart(settings.output, [settings.dataset], "--filename")
     found = album.find(lists.read(settings.dataset), settings.image_root, trained.image_root)
     found.require_whole()

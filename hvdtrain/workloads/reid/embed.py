@@ -50,4 +50,5 @@ def embed(settings: EmbedSettings) -> None:
 
     compute_and_store(compute, output, count, batch_size * _BATCHES_A_WRITE, quiet=settings.quiet)
     if not settings.quiet:
-        hvdtrain.on_chief(print, f"Wrote {count:,} embeddings from step {step} to {settings.output}", flush=True)
+        summary = f"Embedded {count:,} images of {images.root} with the weights of step {step}; wrote {settings.output}"
+        hvdtrain.on_chief(print, summary, flush=True)

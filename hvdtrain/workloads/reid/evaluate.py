@@ -56,7 +56,7 @@ def _check_outputs(settings: EvaluateSettings) -> None:
         outputs.require_apart(settings.filename, inputs, "--filename")
     if settings.plot:
         figures.require_format(settings.plot)
-        outputs.require_apart(settings.plot, inputs, "--plot")
+        outputs.require_apart(settings.plot, [*inputs, settings.filename or inputs[0]], "--plot")
 
 
 def _report_unanswerable(queries: ImageList, gallery: ImageList, answers: list[ranking.Answer]) -> None:
@@ -73,7 +73,10 @@ def _report_unanswerable(queries: ImageList, gallery: ImageList, answers: list[r
 
 
 def _albums(root: Path | None, *sides: tuple[ImageList, Path | None]) -> tuple[Album, Album] | None:
-    queries, gallery = (album.find(listed, root, likely) for listed, likely in sides)
+    queries, gallery = (
+        Album(listed, used) if not root and used and used.exists() else album.find(listed, root)
+        for listed, used in sides
+    )
     if root or (queries.has(0) and gallery.has(0)):
         return queries, gallery
     _warn("the images were not found, so the picture has only the curve; give --image-root")

@@ -1,6 +1,7 @@
 """Lists of images: a row `identity,relative_path` for each, however an editor or a spreadsheet saved them."""
 
 import csv
+import itertools
 import posixpath
 import re
 import zlib
@@ -11,9 +12,10 @@ import numpy as np
 
 from hvdtrain import InputError
 from hvdtrain.files import text
+from hvdtrain.workloads import images
 
 _SEPARATORS = "\t;,| "
-_FILE_NAME = re.compile(r".*\.[^\W\d]\w{1,3}")
+_NUMBER = re.compile(r"-?\d+")
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,8 @@ def read(path: Path) -> ImageList:
     numbered = enumerate(re.split(r"\r\n?|\n", text.read(path, "give the path of a list of images")), 1)
     lines = {number: line for number, raw in numbered if (line := raw.strip()) and not _is_remark(line)}
     rows = max((_split(lines, separator) for separator in _SEPARATORS), key=_entries)
-    names_files = [len(cells) > 1 and any(map(_FILE_NAME.fullmatch, cells)) for cells in rows.values()]
-    if any(names_files):
-        # A title and a header name no file. Any line that does is the user's data, and must be whole.
-        first = next(i for i, cells in enumerate(rows.values()) if any(map(_FILE_NAME.fullmatch, cells)))
-        rows = dict(list(rows.items())[first:])
+    if any(_names_image(cell) for cells in rows.values() for cell in cells):
+        rows = dict(itertools.dropwhile(lambda row: _is_heading(row[1]), rows.items()))
     if not rows:
         raise InputError(f"{path} lists no images; give it a row `identity,relative_path` for each")
     if broken := [number for number, cells in rows.items() if len(cells) != 2 or not all(cells)]:
@@ -52,11 +51,20 @@ def read(path: Path) -> ImageList:
             f"line {broken[0]} of {path}{more} is {lines[broken[0]][:80]!r}; write it as `identity,relative_path`"
         )
     identities, paths = zip(*rows.values(), strict=True)
-    if all(map(_FILE_NAME.fullmatch, identities)) and not any(map(_FILE_NAME.fullmatch, paths)):
+    if all(map(_names_image, identities)) and not any(map(_names_image, paths)):
         identities, paths = paths, identities
     return ImageList(
         path, list(identities), [posixpath.normpath(name.replace("\\", "/")) for name in paths], list(rows)
     )
+
+
+def _names_image(cell: str) -> bool:
+    return cell.lower().endswith(images.SUFFIXES)
+
+
+def _is_heading(cells: list[str]) -> bool:
+    """A title or a header. What names an image or begins with a number is the user's data, and must be whole."""
+    return not any(map(_names_image, cells)) and not _NUMBER.fullmatch(cells[0])
 
 
 def _is_remark(line: str) -> bool:
@@ -75,8 +83,12 @@ def _split(lines: dict[int, str], separator: str) -> dict[int, list[str]]:
         cells = [cell.strip() for cell in cells]
         if filled := [place for place, cell in enumerate(cells) if cell]:
             cells = cells[filled[0] : filled[-1] + 1]
-            # Between spaces, the path may have some of its own.
-            rows[number] = [cells[0], " ".join(cells[1:])] if separator == " " and cells[2:] else cells
+            if cells[2:] and _names_image(cells[1]) and not any(map(_names_image, cells[2:])):
+                # Further columns, such as the camera.
+                cells = cells[:2]
+            # After a number, further spaces are the path's own. After a word they might be the name's.
+            has_spaces = separator == " " and cells[2:] and _NUMBER.fullmatch(cells[0])
+            rows[number] = [cells[0], " ".join(cells[1:])] if has_spaces else cells
     return rows
 
 

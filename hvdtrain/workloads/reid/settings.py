@@ -126,7 +126,7 @@ def _margin(text: str) -> float:
 class EmbedSettings(Settings):
     run_dir: Path = setting(MISSING, "the folder of the training run", alias="experiment_root")
     dataset: Path = setting(MISSING, "a list with a row `identity,relative_path` for each image")
-    image_root: Path | None = setting(None, f"{_ROOT} (default: that of the run, or beside the list)")
+    image_root: Path | None = setting(None, f"{_ROOT} (default: beside the list, or the run's)")
     checkpoint: str | None = setting(None, "a step, or a file; 0 is the untrained network (default: the newest)")
     filename: Path | None = setting(None, "the HDF5 file, within the run folder (default: LIST_embeddings.h5)")
     batch_size: int = setting(256, "images at a time, over all ranks and with their flips and crops", least=1)

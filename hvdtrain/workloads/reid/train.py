@@ -1,5 +1,6 @@
 """Training the embedding. It differs from the code for one GPU in `gather` and `sync_batch_norm`."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -66,7 +67,8 @@ def train(settings: TrainSettings) -> None:
     images = hvdtrain.on_chief(data.to_train, settings)
     run_dir = settings.run_dir or Path("runs") / f"reid-{settings.model_name}"
     model, optimizer = build_model(settings), keras.optimizers.Adam(settings.learning_rate, epsilon=1e-8)
-    is_new = hvdtrain.on_chief(lambda: not any(run_dir.glob("checkpoints/stage-*.zip")))
+    optimizer.build(model.trainable_weights)
+    is_new = hvdtrain.on_chief(arguments.begins_run, run_dir, "reid")
     if is_new:
         load_initial_weights(model, settings)
     if settings.batch_norm == "sync":
@@ -84,7 +86,7 @@ def train(settings: TrainSettings) -> None:
     fits = settings.batch_p * settings.batch_k <= (settings.micro_batch or 0) * world.size
     step = loop.step(step_for(settings, model, optimizer, None if fits else settings.micro_batch))
     hvdtrain.on_chief(_announce, settings, images.listed.identities, run_dir, is_new=is_new)
-    paths = np.array([path.encode() for path in images.listed.paths])
+    paths = np.array(list(map(os.fsencode, images.listed.paths)))
     for turn, batch in enumerate(loop):
         if turn == 0:
             # Only now is the folder known to be this run's.
