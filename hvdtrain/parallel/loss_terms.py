@@ -46,10 +46,10 @@ def _divisor(values: tf.Tensor, sample_weight: Any, mask: Any, reduction: str) -
 
 def _weights_of(values: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
     """The examples' weights, gathered too if `values` are those of the gathered batch."""
-    if not own.shape.rank or own.shape[1:].num_elements() != 1:
+    if not (values.shape.rank and own.shape.rank) or own.shape[1:].num_elements() != 1:
         return own
-    is_whole, gathered = crossing.is_whole(values), crossing.gather(own)
-    return tf.cond(is_whole, lambda: gathered, lambda: own)
+    gathered, rows = crossing.gather(own), tf.shape(values)[0]
+    return tf.cond((rows != tf.shape(own)[0]) & (rows == tf.shape(gathered)[0]), lambda: gathered, lambda: own)
 
 
 def _has_every_row(values: tf.Tensor) -> bool:

@@ -72,7 +72,7 @@ def synchronised(world, name, **options):
     return train(hvdtrain.fit, name, hvdtrain.sync_batch_norm, **options)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [slow(name) if name == "images" else name for name in MODELS])
 @on(slow(1), slow(2), 3)
 def test_weights_and_moving_statistics_are_those_of_one_process(ranks, name):
     reply = ranks.observe(synchronised, name)
@@ -80,6 +80,7 @@ def test_weights_and_moving_statistics_are_those_of_one_process(ranks, name):
     assert reply.warnings == []
 
 
+@on(slow(1), 2, slow(3))
 def test_xla_is_switched_off_with_one_warning(ranks):
     reply = ranks.observe(synchronised, "nested_and_frozen", jit_compile=True)
     assert_all_close(reply.values, plain_keras("nested_and_frozen"))

@@ -63,7 +63,7 @@ def distributed(world, name, **options):
     return train(hvdtrain.fit, hvdtrain.gather, name, **options)
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", [slow(name) if "views" in name or "mean_of_own" in name else name for name in LOSSES])
 @on(slow(1), slow(2), 3)
 def test_fit_gives_the_one_process_result(ranks, name):
     reply = ranks.observe(distributed, name)

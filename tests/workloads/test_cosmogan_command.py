@@ -176,3 +176,16 @@ def test_published_configuration_takes_steps_on_two_ranks(tmp_path):
     flags = ["--output_size", 256, "--z_dim", 64, "--flip_labels", 0.01, "--steps", 2, "--run-dir", tmp_path]
     processes.succeed([*HVDTRAIN, "cosmogan", "train", "-np", 2, *flags], timeout=900)
     assert np.isfinite(losses(tmp_path)).tolist() == [True] * 2
+
+
+@pytest.mark.long
+def test_narrow_network_learns_the_statistics_of_real_maps(tmp_path, real_data):
+    flags = ["--datafile", real_data("kappa") / "patches_64.npy", "--scale", "linear", "--augment", "--z-dim", 64]
+    flags += ["--gf-dim", 16, "--df-dim", 16, "--ng-layers", 3, "--nd-layers", 3, "--batch-size", 32, "--epoch", 250]
+    flags += ["--decay-epochs", 100, "--learning-rate", 5e-4]
+    for words in (["train", "-np", 2, *flags], ["sample"], ["validate"]):
+        processes.succeed([*HVDTRAIN, "cosmogan", *words, "--run-dir", tmp_path], timeout=1200)
+    found = json.loads((tmp_path / "validation.json").read_text())["distances"]
+    assert found["std_ratio"] == pytest.approx(1, abs=0.15)
+    assert found["skewness_ratio"] == pytest.approx(1, abs=0.25)
+    assert found["power_factor_lower_half"] < 1.6

@@ -72,7 +72,7 @@ def runs_of(stored, compress):
     for entry in stored["annotations"]:
         size = shapes.SIZES[entry["image_id"] // 10]
         rle = coco_mask.merge(coco_mask.frPyObjects(entry["segmentation"], *size))
-        edges = np.flatnonzero(np.diff(segmentation.decode(rle).ravel("F"), prepend=0, append=2))
+        edges = np.flatnonzero(np.diff(coco_mask.decode(rle).ravel("F"), prepend=0, append=2))
         counts = rle["counts"].decode() if compress else np.diff(edges, prepend=0).tolist()
         entry["segmentation"] = {"size": list(size), "counts": counts}
 

@@ -37,7 +37,7 @@ def draw(figure: Figure, summaries: dict[str, Summary], examples: dict[str, np.n
         axes.spines[["top", "right"]].set_visible(False)
     panels["power"].set_xscale("log", base=2)
     panels["power"].xaxis.set_major_formatter("{x:g}")
-    panels["histogram"].legend(frameon=False, loc="upper right")
+    panels["power"].legend(frameon=False, loc="upper right")
     _draw_examples(panels["maps"], examples)
 
 

@@ -25,11 +25,13 @@ def has_area(instance: Instance, photo: Photo) -> bool:
     return bool((box[2:] - box[:2] > 0.01).all() and (instance.is_crowd or coco_mask.area(instance.mask)))
 
 
-def _boxed(instance: Instance, box: np.ndarray) -> Image.Image:
+def _boxed(instance: Instance, box: np.ndarray) -> np.ndarray:
     (left, top), (right, bottom) = np.maximum(box[:2].astype(int) - 1, 0), box[2:].astype(int) + 2
     near = segmentation.decode(instance.mask, left, min(right, instance.mask["size"][1]))[top:bottom]
     within = tuple((box - np.array([left, top] * 2)).tolist())
-    return Image.fromarray(near * np.uint8(255)).resize((_MASK_SIDE,) * 2, Image.Resampling.BILINEAR, within)
+    return np.asarray(
+        Image.fromarray(near * np.uint8(255)).resize((_MASK_SIDE,) * 2, Image.Resampling.BILINEAR, within)
+    )
 
 
 class TrainingPhotos:
@@ -66,7 +68,8 @@ class TrainingPhotos:
             return example
         image, width = example["image"].copy(), int(example["size"][1])
         image[:, :width] = example["image"][:, width - 1 :: -1]
-        boxes = example["boxes"][:, [2, 1, 0, 3]] * np.float32([-1, 1, -1, 1]) + np.float32([width, 0, width, 0])
+        boxes = example["boxes"].copy()
+        boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
         return example | {"image": image, "boxes": boxes, "masks": example["masks"][:, :, ::-1]}
 
 

@@ -12,7 +12,8 @@ STRIDES = (4, 8, 16, 32, 64)
 def build_fpn(stage_channels: Sequence[int], channels: int) -> keras.Model:
     """A backbone's four stages to five maps of `channels`, at `STRIDES`. The image's sides must divide by 32."""
     stages = [keras.Input((None, None, width)) for width in stage_channels]
-    levels, above = [], None
+    levels: list[Any] = []
+    above = None
     for stage in reversed(stages):
         merged = layers.Conv2D(channels, 1)(stage)
         above = merged if above is None else layers.Add()([merged, _doubled(above)])

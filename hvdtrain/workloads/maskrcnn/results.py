@@ -18,7 +18,8 @@ def paste(mask: np.ndarray, box: np.ndarray, height: int, width: int) -> np.ndar
         covered = slice(near[0], near[-1] + 1) if len(near) else slice(0)
         return covered, np.maximum(1 - np.abs(places[:, None] - np.arange(cells)), 0)
 
-    (rows, down), (columns, across) = weights(height, *box[1::2], len(mask)), weights(width, *box[::2], mask.shape[1])
+    rows, down = weights(height, box[1], box[3], mask.shape[0])
+    columns, across = weights(width, box[0], box[2], mask.shape[1])
     pasted = np.zeros((height, width), bool, "F")
     pasted[rows, columns] = down @ mask @ across.T >= 0.5
     return pasted
