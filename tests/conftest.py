@@ -12,7 +12,7 @@ _ranks = functools.cache(Ranks)
 def pytest_generate_tests(metafunc):
     chosen = any("ranks" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "ranks" in metafunc.fixturenames and not chosen:
-        metafunc.parametrize("ranks", [slow(1), 2, 3], indirect=True, ids=lambda size: f"{size}ranks")
+        metafunc.parametrize("ranks", [slow(1), 2, slow(3)], indirect=True, ids=lambda size: f"{size}ranks")
 
 
 def pytest_collection_finish():

@@ -14,6 +14,7 @@ def last_record(name, folder):
     return json.loads((folder / "runs" / name / "metrics.jsonl").read_text().splitlines()[-1])
 
 
+@pytest.mark.long
 def test_fit_example_learns(tmp_path):
     assert last_record("fit", tmp_path)["val_accuracy"] > 0.9
 

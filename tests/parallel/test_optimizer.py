@@ -233,6 +233,7 @@ def test_users_own_xla_function_gets_a_clear_error(ranks):
 
 
 @on(2)
+@pytest.mark.long
 def test_saved_model_loads_without_this_package(ranks, tmp_path):
     def train(world):
         model = compiled(mlp(), hvdtrain.DistributedOptimizer(optimizers.Adam()))

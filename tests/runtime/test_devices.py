@@ -45,6 +45,7 @@ TRAIN_THERE = """
 
 
 @pytest.mark.parametrize(("count", "share", "taken"), [(2, "", [0, 1]), slow(1, "1", [0, 0])], ids=["own", "shared"])
+@pytest.mark.long
 def test_ranks_train_on_the_devices_that_they_took(tmp_path, count, share, taken):
     with Job.of(TRAIN_THERE, tmp_path, prelude=WITH_GPUS.format(count=count), HVDTRAIN_SHARE_GPUS=share) as job:
         assert job.finish() == 0, job.output

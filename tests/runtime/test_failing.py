@@ -115,6 +115,7 @@ def test_killed_rank_takes_the_job_and_its_own_children_with_it(tmp_path):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), slow(signal.SIGKILL, -9)], ids=["ctrl-c", "kill"])
+@pytest.mark.long
 def test_signal_to_the_command_stops_all_ranks(tmp_path, number, status):
     with Job.of("fit(mark)", tmp_path) as job:
         job.wait_for_mark()

@@ -18,7 +18,7 @@ LAUNCHERS = {
 }
 
 
-@pytest.mark.parametrize("launcher", ["python", slow("hvdtrain"), "mpirun", "horovodrun"])
+@pytest.mark.parametrize("launcher", [slow("python"), slow("hvdtrain"), slow("mpirun"), "horovodrun"])
 def test_one_script_starts_quietly_and_gives_the_one_process_result(launcher):
     command, size = LAUNCHERS[launcher]
     arguments = ["two words", "-np", "$HOME; 'quoted' \"twice\""]
@@ -33,6 +33,7 @@ def test_one_script_starts_quietly_and_gives_the_one_process_result(launcher):
     assert "<stderr>" not in result.stderr if launcher == "horovodrun" else result.stderr == ""
 
 
+@pytest.mark.long
 def test_users_settings_win():
     command = [*HVDTRAIN, "run", "-np", "1", portable_script.__file__]
     result = processes.succeed(command, TF_ENABLE_ONEDNN_OPTS=0, OMPI_MCA_mpi_yield_when_idle=0)
@@ -45,6 +46,7 @@ def test_srun_without_pmix_is_refused_in_one_line():
     assert (result.returncode, "add --mpi=pmix to srun" in line) == (1, True)
 
 
+@pytest.mark.long
 def test_second_mpi_library_in_the_process_is_refused_with_both_names(tmp_path):
     mpi_library.load()
     (ours,) = mpi_library.loaded_files()

@@ -63,6 +63,7 @@ def test_dockers_64_mb_of_shared_memory_is_the_one_problem():
         ("horovod", "import os; os.abort()", "the installed Horovod was not built by hvdtrain"),
     ],
 )
+@pytest.mark.long
 def test_broken_package_is_a_finding_not_a_crash(tmp_path, name, source, cause):
     report, (problem,) = findings(DOCTOR, cwd=package(tmp_path, name, source))
     assert cause in problem["cause"]

@@ -65,7 +65,7 @@ def finish(source, folder, ranks):
     return weights, lines(folder / "run"), (folder / "run/log.csv").read_text()
 
 
-@pytest.mark.parametrize(("kills", "ranks"), [(1, 2), slow(50, 3)])
+@pytest.mark.parametrize(("kills", "ranks"), [slow(3, 2), slow(50, 3)])
 def test_killed_again_and_again_a_run_ends_as_an_uninterrupted_one(tmp_path, kills, ranks):
     rng, source = random.Random(0), SOURCE.format(epochs=4 * kills + 1)
     cut, whole = tmp_path / "cut", tmp_path / "whole"

@@ -127,7 +127,9 @@ def averaged():
 
 
 @pytest.mark.parametrize(
-    ("ranks", "build"), [(2, scaled_and_accumulated), (3, batch_norm), slow(3, wide), (2, averaged)], indirect=["ranks"]
+    ("ranks", "build"),
+    [(2, scaled_and_accumulated), slow(3, batch_norm), slow(3, wide), (2, averaged)],
+    indirect=["ranks"],
 )
 def test_on_the_same_ranks_a_run_continues_bit_for_bit(ranks, tmp_path, build):
     def more():
@@ -143,6 +145,7 @@ def test_on_the_same_ranks_a_run_continues_bit_for_bit(ranks, tmp_path, build):
 
 
 @on(2)
+@pytest.mark.long
 def test_csv_log_and_best_model_survive_a_crash_long_after_a_checkpoint(ranks, tmp_path):
     scores = [5, 4, 1, 2, 3, 2.5]
 

@@ -75,7 +75,7 @@ def fit(world, folder, make, calls, crash_after=-1):
     return model.get_weights(), histories
 
 
-QUICK = ("shuffle and a callback", "random layer", "py_dataset and a callback", "generator")
+QUICK = ("shuffle and a callback", "generator")
 
 
 @on(2)

@@ -25,7 +25,7 @@ def distributed(world, name, **options):
 def cases():
     """Every recipe on 1, 2 and 3 ranks, with and without XLA. The quick suite has a part of those."""
     for name, size, xla in itertools.product(recipes.RECIPES, (1, 2, 3), (False, True)):
-        usual = ((1, False), (2, True), (3, False), (3, True)) if name in recipes.COMMON else ((3, False),)
+        usual = ((1, False), (2, True), (3, False)) if name in recipes.COMMON else ((2, False),)
         quick = (size, xla) in usual
         marks = [] if quick else [pytest.mark.long]
         yield pytest.param(size, name, xla, id=f"{name}-{size}ranks-{'xla' if xla else 'graph'}", marks=marks)

@@ -35,11 +35,11 @@ def signalled(world, trainer, folder, number, senders, step):
 @pytest.mark.parametrize(
     ("ranks", "trainer", "number", "step"),
     [
-        (3, train, signal.SIGTERM, 2),
+        slow(3, train, signal.SIGTERM, 2),
         (2, train, signal.SIGUSR1, 4),
         (1, train, signal.SIGUSR2, 12),
         (1, loop, signal.SIGTERM, 4),
-        (3, loop, signal.SIGUSR1, 12),
+        slow(3, loop, signal.SIGUSR1, 12),
         (2, loop, signal.SIGUSR2, 2),
     ],
     indirect=["ranks"],
@@ -119,6 +119,7 @@ def test_signal_reaches_ranks_inside_a_wrapper_and_spares_their_workers(tmp_path
 
 
 @pytest.mark.parametrize("through", ["python", slow("mpirun")])
+@pytest.mark.long
 def test_signal_outside_training_ends_the_job_with_75(tmp_path, through):
     source = "world.is_chief and os.kill(os.getpid(), signal.SIGTERM)\ntime.sleep(600)"
     with Job.of(source, tmp_path, through=through) as job:

@@ -103,6 +103,7 @@ def test_each_network_follows_its_own_loss_from_one_forward_pass(ranks, is_flipp
 
 
 @on(2)
+@pytest.mark.long
 def test_stopped_run_resumes_with_both_optimizers(ranks, maps, trained, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "run")
     for step in (4, 6):

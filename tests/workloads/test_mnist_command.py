@@ -57,6 +57,7 @@ def test_paused_run_continues_and_writes_the_originals_outputs(tmp_path):
     assert accuracy[10:].tolist() == [printed[0]] * 5
 
 
+@pytest.mark.long
 def test_terminal_gets_one_progress_bar(tmp_path):
     on_terminal = "import pty, sys; sys.exit(pty.spawn(sys.argv[1:]))"
     options = ["--data", digits.write(tmp_path / "digits"), "--batch-size", 25, "--epochs", 1]
@@ -68,6 +69,7 @@ def test_terminal_gets_one_progress_bar(tmp_path):
     assert (tmp_path / "runs/digits-np2-bs25/model.keras").is_file()
 
 
+@pytest.mark.long
 def test_loss_that_is_not_finite_stops_all_ranks_and_the_good_checkpoint_stays(tmp_path):
     options = ["--data", digits.write(tmp_path / "digits"), "--batch-size", 20, "--checkpoint-every", 1]
     result = processes.run([*HVDTRAIN, "mnist", "-np", 2, *options, "--learning-rate", 1e30, "--run-dir", tmp_path])

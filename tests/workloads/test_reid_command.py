@@ -190,9 +190,9 @@ def test_micro_batches_of_16_halve_the_memory_of_resnet_50(tmp_path):
 @pytest.mark.long
 def test_omniglot_reaches_rank_1_of_88_percent(tmp_path, real_data):
     data, reid, flags = real_data("omniglot"), [*HVDTRAIN, "reid"], []
-    common = ["-np", 2, "--experiment-root", tmp_path]
+    common, rate = ["-np", 2, "--experiment-root", tmp_path], ["--learning-rate", 2e-3]
     processes.succeed(
-        [*reid, "train", *common, "--data", data, "--model-name", "small", "--crop-augment"], timeout=1200
+        [*reid, "train", *common, "--data", data, "--model-name", "small", "--crop-augment", *rate], timeout=1200
     )
     for side in ("query", "gallery"):
         processes.succeed([*reid, "embed", *common, "--dataset", data / f"{side}.csv", "--crop-augment", "five"])

@@ -19,7 +19,6 @@ _SMALL: dict[str, Any] = {
     "net_input_height": 32,
     "net_input_width": 32,
     "train_iterations": 1000,
-    "learning_rate": 2e-3,
 }
 _ROOT = "the folder or zip file that the list's paths start from"
 
