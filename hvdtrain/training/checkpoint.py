@@ -76,13 +76,16 @@ def capture(state: Mapping[str, Any]) -> tuple[dict[str, Layout], dict[str, list
     return layouts, {f"state/{name}": list(map(host_copy, variables)) for name, variables in groups.items()}
 
 
+def misfit(saved: Checkpoint, name: str, thing: Any) -> tuple[str, str] | None:
+    """Descriptions of the first variable that differs: as saved under `name`, and in `thing`."""
+    stored = [(path, tuple(shape), dtype) for path, shape, dtype in saved.meta["state"].get(name, [])]
+    return first_difference(stored, layout_of(variables_of(thing)))
+
+
 def require_fit(state: Mapping[str, Any], saved: Checkpoint, folder: Path) -> None:
     """Raise unless `saved` has a value for each variable, and no other."""
-    layouts = saved.meta["state"]
-    groups = {name: variables_of(thing) for name, thing in state.items()}
-    for name in {**layouts, **groups}:
-        stored = [(path, tuple(shape), dtype) for path, shape, dtype in layouts.get(name, [])]
-        if difference := first_difference(stored, layout_of(groups.get(name, []))):
+    for name in {**saved.meta["state"], **state}:
+        if difference := misfit(saved, name, state.get(name, [])):
             raise InputError(
                 f"{folder} holds a run of another {name}: it has {difference[0]} where this one has "
                 f"{difference[1]}; build the same {name}, or choose another run folder"

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.parallel.variables import first_difference, layout_of, variables_of
 from hvdtrain.runtime import control, notices
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.training import checkpoint
@@ -23,8 +22,7 @@ def load_weights(model: Any, source: str | os.PathLike[str], *, step: int | None
         name: The model's key in the `state` of a `Loop`.
     """
     path, saved = control.with_files(_read, Path(source), step, name)
-    stored = [(label, tuple(shape), dtype) for label, shape, dtype in saved.meta["state"][name]]
-    if difference := first_difference(stored, layout_of(variables_of(model))):
+    if difference := checkpoint.misfit(saved, name, model):
         raise InputError(f"{path} has {difference[0]} where the model has {difference[1]}; build the same {name}")
     checkpoint.restore({name: model}, saved)
     return int(saved.meta["position"]["step"])
