@@ -12,13 +12,17 @@ _RUN_FILES = ("args.json", "config.json", "metrics.jsonl")
 
 def require_apart(output: Path, inputs: Iterable[Path], flag: str) -> None:
     """Refuse, before any work is done, an output that would destroy an input or a part of a run."""
-    if any(path.resolve() == output.resolve() for path in inputs):
+    if any(_is_same(path, output) for path in inputs):
         raise InputError(f"{output} is one of the command's other files; choose another {flag}")
     is_in_run = (output.parent / "checkpoints").is_dir() and (output.name in _RUN_FILES or output.suffix == ".keras")
     if is_in_run or (output.parent.name == "checkpoints" and output.name.startswith("stage-")):
         raise InputError(f"{output} belongs to a run; choose another {flag}")
     if output.exists() and not output.is_file():
         raise InputError(f"{output} is not a plain file; choose another {flag}")
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    return one.samefile(other) if one.exists() and other.exists() else one.resolve() == other.resolve()
 
 
 @contextlib.contextmanager
