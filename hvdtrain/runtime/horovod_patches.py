@@ -9,7 +9,7 @@ VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 
 # Raise this with every change below, so that earlier builds are made again.
-REVISION = 4
+REVISION = 5
 
 # The name of each of our collectives ends in this.
 NAME_END = "_of_hvdtrain"
@@ -57,6 +57,28 @@ _BEFORE_OUTPUT = """
 _COMMON = "namespace horovod {\nnamespace common {\n"
 _COUNTER = 'extern "C" std::atomic<int64_t> horovod_tensors_{};\n'
 _COUNTERS = "#include <atomic>\n" + _COUNTER.format("started") + _COUNTER.format("finished")
+_BELL = """#include <condition_variable>
+#include <mutex>
+struct Bell {
+  std::mutex mutex;
+  std::condition_variable rung;
+  void Ring() { { std::lock_guard<std::mutex> guard(mutex); } rung.notify_one(); }
+};
+// Never destroyed, since the thread that waits for it may outlive static objects.
+inline Bell& TheBell() { static Bell* bell = new Bell; return *bell; }
+"""
+_SLEEP = """  if (sleep_duration > std::chrono::steady_clock::duration::zero()) {
+    std::this_thread::sleep_for(sleep_duration);
+  }
+  state.last_cycle_start"""
+_SLEEP_UNTIL_NEEDED = """  {
+    static int64_t seen = 0;
+    if (horovod_tensors_started == horovod_tensors_finished) sleep_duration = std::chrono::milliseconds(200);
+    std::unique_lock<std::mutex> lock(TheBell().mutex);
+    TheBell().rung.wait_for(lock, sleep_duration, [&] { return horovod_tensors_started != seen || state.shut_down; });
+    seen = horovod_tensors_started;
+  }
+  state.last_cycle_start"""
 _SAME_TYPE = "response.tensor_type() == new_response.tensor_type() &&\n            tensor_size + new_tensor_size"
 
 PATCHES: tuple[Patch, ...] = (
@@ -64,7 +86,10 @@ PATCHES: tuple[Patch, ...] = (
     # Otherwise TensorFlow may fold, merge or prune a collective on one rank, and the others wait for ever.
     *(
         Patch("horovod/tensorflow/mpi_ops.cc", f'REGISTER_OP("{name}")', f'REGISTER_OP("{name}").SetIsStateful()')
-        for name in ("HorovodAllreduce", "HorovodGroupedAllreduce", "HorovodAllgather", "HorovodBroadcast")
+        for name in (
+            *("HorovodAllreduce", "HorovodGroupedAllreduce", "HorovodAllgather", "HorovodBroadcast"),
+            "HorovodReducescatter",
+        )
     ),
     # A gradient that nothing else holds is summed where it lies. MPI would first copy it, at 3% of a step.
     Patch(
@@ -95,13 +120,32 @@ PATCHES: tuple[Patch, ...] = (
         f"{_COUNTERS}std::atomic<int64_t> horovod_tensors_started{{0}}, horovod_tensors_finished{{0}};\n{_COMMON}",
     ),
     Patch("horovod/common/common.cc", "callback(status);", "++horovod_tensors_finished; callback(status);"),
-    Patch("horovod/common/tensor_queue.cc", _COMMON, _COUNTERS + _COMMON),
+    Patch("horovod/common/tensor_queue.h", _COMMON, _COUNTERS + _COMMON),
     *(
         Patch("horovod/common/tensor_queue.cc", queued, f"++horovod_tensors_started; {queued}")
         for queued in (
             "message_queue_.push(std::move(message));\n  return",
             "message_queue_.push(std::move(messages[i]));",
         )
+    ),
+    # Horovod's thread polls the other ranks every millisecond, on a core that trains, and a tensor waits for the next
+    # poll. Nothing can finish without this rank's tensor, so the thread may sleep until it has one, and start at once.
+    Patch("horovod/common/tensor_queue.h", _COMMON, _BELL + _COMMON),
+    Patch("horovod/common/operations.cc", _SLEEP, _SLEEP_UNTIL_NEEDED),
+    *(
+        Patch(f"horovod/common/{file}", event, f"{event} TheBell().Ring();")
+        for file, event in (
+            ("tensor_queue.cc", "++horovod_tensors_started; message_queue_.push(std::move(message));"),
+            ("tensor_queue.cc", "message_queue_.push(std::move(messages[i]));\n  }"),
+            ("operations.cc", "timeline.Shutdown();\n    horovod_global.shut_down = true;"),
+        )
+    ),
+    # So that a timeline can be begun at any step, and its writer does not spin on a core that trains.
+    Patch("horovod/common/operations.cc", "should_enable_timeline = false;", "should_enable_timeline = true;"),
+    Patch(
+        "horovod/common/timeline.cc",
+        "std::this_thread::yield();",
+        "std::this_thread::sleep_for(std::chrono::milliseconds(10));",
     ),
 )
 

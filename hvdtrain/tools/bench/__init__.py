@@ -1,0 +1,1 @@
+"""`hvdtrain bench`: how a model scales on this machine or cluster."""

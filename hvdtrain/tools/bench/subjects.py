@@ -1,0 +1,80 @@
+"""The models that are timed, with made-up examples. Each takes `keras` as an argument, so tf-keras builds it too."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+CLASSES = 10
+BLOCKS, WIDTH = 50, 128
+VOCABULARY, EMBEDDING, TOKENS = 1_000_000, 64, 32
+RATE, MOMENTUM = 1e-3, 0.9
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`shape` is that of one input, and `per_rank` the usual number of examples for a rank."""
+
+    build: Callable[[Any], Any]
+    shape: tuple[int, ...]
+    per_rank: int
+    optimizer: Literal["adam", "momentum", "sgd"]
+    parameters: int
+    takes_tokens: bool = False
+
+    def examples(self, count: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        rng, shape = np.random.default_rng(seed), (count, *self.shape)
+        inputs = rng.integers(VOCABULARY, size=shape) if self.takes_tokens else rng.random(shape, np.float32)
+        return inputs, rng.integers(CLASSES, size=count)
+
+    def optimizer_from(self, optimizers: Any) -> Any:
+        if self.optimizer == "adam":
+            return optimizers.Adam(RATE)
+        return optimizers.SGD(RATE, momentum=MOMENTUM if self.optimizer == "momentum" else 0.0)
+
+    def compiled(self, keras: Any) -> Any:
+        model = self.build(keras)
+        model.compile(self.optimizer_from(keras.optimizers), loss_from(keras))
+        return model
+
+
+def loss_from(keras: Any, **options: Any) -> Any:
+    return keras.losses.SparseCategoricalCrossentropy(from_logits=True, **options)
+
+
+def _mnist(keras: Any) -> Any:
+    layers = keras.layers
+    x = images = keras.Input((28, 28, 1))
+    for channels in (32, 64):
+        x = layers.MaxPooling2D(2)(layers.Conv2D(channels, 5, padding="same", activation="relu")(x))
+    x = layers.Dropout(0.4)(layers.Dense(1024, "relu")(layers.Flatten()(x)))
+    return keras.Model(images, layers.Dense(CLASSES)(x))
+
+
+def _resnet50(keras: Any) -> Any:
+    return keras.applications.ResNet50(weights=None, classifier_activation=None)
+
+
+def _deep(keras: Any) -> Any:
+    layers = keras.layers
+    x = inputs = keras.Input((WIDTH,))
+    for _ in range(BLOCKS):
+        x = layers.Add()([x, layers.Dense(WIDTH)(layers.Dense(WIDTH, "tanh")(x))])
+    return keras.Model(inputs, layers.Dense(CLASSES)(x))
+
+
+def _embedding(keras: Any) -> Any:
+    layers = keras.layers
+    tokens = keras.Input((TOKENS,), dtype="int64")
+    x = layers.Flatten()(layers.Embedding(VOCABULARY, EMBEDDING)(tokens))
+    return keras.Model(tokens, layers.Dense(CLASSES)(layers.Dense(256, "relu")(layers.Dense(512, "relu")(x))))
+
+
+SUBJECTS = {
+    "mnist": Subject(_mnist, (28, 28, 1), 64, "adam", 3_274_634),
+    "resnet50": Subject(_resnet50, (224, 224, 3), 4, "momentum", 25_583_592),
+    "deep": Subject(_deep, (WIDTH,), 256, "adam", 1_652_490),
+    # Plain SGD is the one optimizer whose sparse update is the same arithmetic in every framework.
+    "embedding": Subject(_embedding, (TOKENS,), 512, "sgd", 65_182_986, takes_tokens=True),
+}
