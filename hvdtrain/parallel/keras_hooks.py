@@ -17,14 +17,15 @@ _XLA_REQUEST = "_hvdtrain_jit_compile"
 
 @functools.cache
 def install() -> None:
-    _wrap(keras.Model, "compile", _compile)
-    _wrap(keras.Model, "make_train_function", _make_train_function)
-    _wrap(keras.Model, "make_test_function", _make_other_function)
-    _wrap(keras.Model, "make_predict_function", _make_other_function)
-    _wrap(keras.random.SeedGenerator, "next", randomness.next_seed)
+    wrap(keras.Model, "compile", _compile)
+    wrap(keras.Model, "make_train_function", _make_train_function)
+    wrap(keras.Model, "make_test_function", _make_other_function)
+    wrap(keras.Model, "make_predict_function", _make_other_function)
+    wrap(keras.random.SeedGenerator, "next", randomness.next_seed)
 
 
-def _wrap(cls: type, name: str, hook: Callable[..., Any]) -> None:
+def wrap(cls: type, name: str, hook: Callable[..., Any]) -> None:
+    """Have calls of a method go to `hook`, which is given the plain method first."""
     # On the class that defines it: Keras tells a custom `compile` by comparing with that one's.
     owner = next(ancestor for ancestor in cls.__mro__ if name in vars(ancestor))
     plain = getattr(owner, name)

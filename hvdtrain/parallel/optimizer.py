@@ -42,9 +42,9 @@ def DistributedOptimizer(optimizer: AnyOptimizer, *, compression: str | None = N
         raise InputError(f"{optimizer!r} is not a Keras 3 optimizer; pass one, such as keras.optimizers.Adam()")
     if compression is not None and compression not in _COMPRESSIONS:
         raise InputError(f"compression {compression!r} is unknown; choose from {', '.join(_COMPRESSIONS)}")
-    distributor = distributor_of(optimizer) or Distributor(optimizer)
-    inner = (found.compression for part in parts_of(optimizer) if (found := distributor_of(part)))
-    distributor.compression = compression or next(filter(None, inner), None)
+    existing = [found for part in parts_of(optimizer) if (found := distributor_of(part))]
+    distributor = distributor_of(optimizer) or (existing[0].around(optimizer) if existing else Distributor(optimizer))
+    distributor.compression = compression or next(filter(None, (found.compression for found in existing)), None)
     return optimizer
 
 
@@ -85,6 +85,10 @@ class Distributor:
         self._scales_loss = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
         self._plain_scale_loss = optimizer.scale_loss
         vars(optimizer).update(apply=self.apply, apply_gradients=self.apply_gradients, scale_loss=self.scale_loss)
+
+    def around(self, outer: Any) -> "Distributor":
+        """One of the same kind for an optimizer that holds this one's, such as a loss scaler."""
+        return Distributor(outer)
 
     @tf.autograph.experimental.do_not_convert
     def scale_loss(self, loss: Any) -> Any:

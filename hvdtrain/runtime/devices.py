@@ -38,13 +38,26 @@ def claim(everyone: Any, node: Any) -> tuple[str, list[Problem]]:
     for refused in filter(None, [placement.mixture(has_gpu), *(() if environment.may_share_gpus() else crowded)]):
         raise SetupError(str(refused))
     _gpus_are_shared = any(crowded)
-    tf.config.set_soft_device_placement(True)
-    if len(seats) > 1 or share.threads < len(share.cores):
-        _take_cores(share)
+    _settle(share, len(seats))
     if share.gpu is not None:
         _take_gpu(gpus[share.gpu], alone=len(gpus) == 1)
     firsts = (next(filter(None, kind), None) for kind in zip(*slow_anywhere, strict=True))
     return "/CPU:0" if share.gpu is None else "/GPU:0", list(filter(None, firsts))
+
+
+def claim_cores(everyone: Any, node: Any) -> tuple[str, list[Problem]]:
+    """As `claim`, for a script that goes on to pick its own GPU.
+
+    CUDA is not asked, since it would read CUDA_VISIBLE_DEVICES for the last time before the script has set it.
+    """
+    global _gpus_are_shared
+    has_gpu = any(Path("/dev").glob("nvidia[0-9]*")) and not environment.hides_gpus()
+    seats, launch = node.allgather(cores.seat((str(node.Get_rank()),) if has_gpu else ())), environment.launch()
+    confined = launch and placement.confinement(seats, socket.gethostname(), launch.launcher)
+    sharing, slow = zip(*everyone.allgather((has_gpu and environment.may_share_gpus(), confined)), strict=True)
+    _gpus_are_shared = any(sharing)
+    _settle(placement.place(node.Get_rank(), seats), len(seats))
+    return "/GPU:0" if has_gpu else "/CPU:0", list(filter(None, slow))[:1]
 
 
 def gpus_are_shared() -> bool:
@@ -59,6 +72,12 @@ def round_alike() -> bool:
     kinds = control.collect("a comparison of devices", (world.current().device, flags and flags.group(), threads))
     # A GPU adds the slices of a sparse gradient in no fixed order.
     return len(set(kinds)) == 1 and world.current().device == "/CPU:0"
+
+
+def _settle(share: Placement, ranks_on_node: int) -> None:
+    tf.config.set_soft_device_placement(True)
+    if ranks_on_node > 1 or share.threads < len(share.cores):
+        _take_cores(share)
 
 
 def _take_gpu(gpu: Any, *, alone: bool) -> None:

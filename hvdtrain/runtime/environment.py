@@ -80,6 +80,10 @@ def listed_gpus(variables: Mapping[str, str] = os.environ) -> list[str]:
     return [entry for entry in map(str.strip, variables.get("CUDA_VISIBLE_DEVICES", "").split(",")) if entry]
 
 
+def hides_gpus(variables: Mapping[str, str] = os.environ) -> bool:
+    return "CUDA_VISIBLE_DEVICES" in variables and listed_gpus(variables)[:1] in ([], ["-1"])
+
+
 def may_share_gpus() -> bool:
     return os.environ.get("HVDTRAIN_SHARE_GPUS", "").strip().lower() not in ("", "0", "false", "no", "off")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import multiprocessing
 import numbers
 import secrets
@@ -29,11 +30,13 @@ _SEED_LIMIT = 2**32
 _START_UP_SECONDS = 30.0
 
 
-def start(seed: int | None, *, alone: bool = False) -> World:
+def start(seed: int | None, *, alone: bool = False, as_horovod: bool = False) -> World:
     """Make this process a rank, or return the world that it is already in.
 
     With `alone`, each process is placed as a rank but then forms a world of its own, and Horovod is
     never started: the speed that no data-parallel step can beat.
+
+    With `as_horovod`, the script picks its GPU and seeds its generators, and the chief may outlast the other ranks.
     """
     if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= seed < _SEED_LIMIT):
         raise InputError(f"seed {seed!r} is not a whole number from 0 to {_SEED_LIMIT - 1}; choose one that is")
@@ -67,7 +70,7 @@ def start(seed: int | None, *, alone: bool = False) -> World:
     require_tensorflow_backend()
     with control.meeting("the end of init", grace):
         with startup_noise.filtered(speak=everyone.Get_rank() == 0):
-            device, slowing = devices.claim(mpi.COMM_WORLD, node)
+            device, slowing = (devices.claim_cores if as_horovod else devices.claim)(mpi.COMM_WORLD, node)
         if alone:
             node = everyone
         else:
@@ -83,7 +86,10 @@ def start(seed: int | None, *, alone: bool = False) -> World:
         comm=user_comm.duplicate(everyone),
     )
     world.establish(place, seed_was_drawn=seed is None)
-    keras.utils.set_random_seed(place.seed)
+    if not as_horovod:
+        keras.utils.set_random_seed(place.seed)
+    elif watch.watchdog and not place.is_chief:
+        watch.watchdog.grace_at_end = math.inf
     for problem in slowing:
         notices.warn(str(problem))
     _warn_of_lost_speed(place, hvd, onednn_too_late=too_late)

@@ -27,6 +27,7 @@ class Watchdog:
         self._farewell, self._launcher = comm.Dup(), os.getppid()
         self.mailbox, self.roster = Mailbox(comm), Roster(comm)
         self.failure = Failure(comm, self.mailbox, self.roster)
+        self.grace_at_end = 0.0
         self._wait: arrivals.Wait | None = None
         self._waited = self._over_for = 0.0
         self._left: dict[int, arrivals.Counts] = {}
@@ -45,7 +46,7 @@ class Watchdog:
 
     def leave(self) -> None:
         """Wait until every rank's script has ended, and stop watching."""
-        with arrivals.waiting("the end of the script", "end"):
+        with arrivals.waiting("the end of the script", "end", self.grace_at_end):
             request = self._farewell.Ibarrier()
             while not request.Test():
                 time.sleep(0.005)

@@ -1,0 +1,124 @@
+"""`hvd.callbacks`."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.compat import arguments, job
+from hvdtrain.compat.rates import LearningRateScheduleCallback, LearningRateWarmupCallback
+from hvdtrain.parallel import broadcast
+from hvdtrain.parallel.optimizer import optimizers_of
+from hvdtrain.parallel.variables import variables_of
+from hvdtrain.runtime import control
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.runtime.watch import arrivals
+
+__all__ = [
+    "BestModelCheckpoint",
+    "BroadcastGlobalVariablesCallback",
+    "LearningRateScheduleCallback",
+    "LearningRateWarmupCallback",
+    "MetricAverageCallback",
+]
+
+
+class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
+    """Gives every rank the model and optimizers of `root_rank`, except `local_variables`. Every rank must have it.
+
+    It does so before the first batch, and again after it for the variables that the batch has made.
+    """
+
+    def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
+        super().__init__()
+        arguments.require_supported(device=device)
+        self.root_rank, self.broadcast_done = root_rank, False
+        self._local = [] if local_variables is None else variables_of(local_variables)
+
+    def register_local_var(self, var: Any) -> None:
+        self._local += variables_of(var)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self.broadcast_done:
+            return
+        self._build_as_root()
+        if len(set(control.collect("the broadcast callback", len(self._shared())))) == 1:
+            self._broadcast()
+
+    def on_batch_end(self, batch: int, logs: Any = None) -> None:
+        if not self.broadcast_done:
+            self._broadcast()
+            self.broadcast_done = True
+
+    def _build_as_root(self) -> None:
+        """A root that has loaded a model has variables that the others would make only in their first step."""
+        model, optimizer = self.model, self.model.optimizer
+        own = model.get_build_config(), optimizer is not None and optimizer.built
+        config, has_state = control.share("the broadcast callback", own, arguments.root(self.root_rank))
+        if config and not model.built:
+            model.build_from_config(config)
+        if has_state and model.built and not optimizer.built:
+            optimizer.build(model.trainable_variables)
+
+    def _shared(self) -> list[Any]:
+        local = {id(_stored(variable)) for variable in self._local}
+        return [v for v in variables_of(self.model, optimizers_of(self.model)) if id(_stored(v)) not in local]
+
+    def _broadcast(self) -> None:
+        broadcast.broadcast_variables(self._shared(), root=self.root_rank)
+
+
+def _stored(variable: Any) -> tf.Variable:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+class MetricAverageCallback(keras.callbacks.Callback):
+    """Replaces each number in an epoch's logs by its mean over the ranks that have it. Every rank must have this.
+
+    List it before the callbacks that read the logs.
+    """
+
+    def __init__(self, device: str = "") -> None:
+        super().__init__()
+        arguments.require_supported(device=device)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        arrays = {name: np.asarray(value) for name, value in (logs or {}).items()}
+        own = {name: array for name, array in arrays.items() if array.dtype.kind in "fiu"}
+        everyone = control.collect("hvd.callbacks.MetricAverageCallback", own)
+        for name in own:
+            mean = np.mean([theirs[name] for theirs in everyone if name in theirs], axis=0)
+            logs[name] = mean if mean.ndim else float(mean)
+
+
+class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
+    """Saves the best model so far, on rank 0 only. As in Horovod, set its `filepath` after making it."""
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+    ) -> None:
+        if isinstance(save_weights_only, str):
+            raise InputError("Horovod's modules differ in this callback's third argument; pass mode by keyword")
+        # Keras insists on a name, and this one suits both formats.
+        super().__init__("unset.weights.h5", monitor, verbose, True, save_weights_only, mode, save_freq)
+        self.filepath: Any = None
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        endings = (".weights.h5",) if self.save_weights_only else (".keras", ".h5")
+        if job.rank() == 0 and not str(self.filepath).endswith(endings):
+            raise InputError(
+                f"BestModelCheckpoint has the filepath {self.filepath}; "
+                f'set it before fit, as in callback.filepath = "best{endings[0]}"'
+            )
+        self.filepath = self.filepath and str(self.filepath)
+
+    def _save_model(self, epoch: int, batch: int | None, logs: Any) -> None:
+        if job.rank() == 0:
+            with arrivals.chiefs_work():
+                super()._save_model(epoch, batch, logs)

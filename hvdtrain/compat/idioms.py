@@ -1,0 +1,54 @@
+"""The changes to Keras that let Horovod's scripts run. They last for the life of the process."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import keras
+from keras.src import tree
+
+from hvdtrain.compat import job
+from hvdtrain.compat.batch_norm import SyncBatchNormalization
+from hvdtrain.parallel import keras_hooks
+
+
+class _CallableVariables(list[Any]):
+    """`optimizer.variables` was a method."""
+
+    def __call__(self) -> Self:
+        return self
+
+    # Without these, `keras.tree` takes a subclass of list for a leaf.
+    def tree_flatten(self) -> tuple[list[Any], None]:
+        return list(self), None
+
+    @classmethod
+    def tree_unflatten(cls, metadata: None, children: list[Any]) -> Self:
+        return cls(children)
+
+
+@functools.cache
+def install() -> None:
+    keras_hooks.install()
+    keras_hooks.wrap(keras.Model, "compile", _compile)
+    keras_hooks.wrap(keras.Model, "_resolve_auto_jit_compile", _resolve_auto_jit_compile)
+    tree.register_tree_node_class(_CallableVariables)
+    optimizers = [kind for kind in vars(keras.optimizers).values() if isinstance(kind, type)]
+    for owner in {ancestor for kind in optimizers for ancestor in kind.__mro__ if "variables" in vars(ancestor)}:
+        _make_variables_callable(owner)
+    keras.saving.get_custom_objects().setdefault(SyncBatchNormalization.__name__, SyncBatchNormalization)
+
+
+def _make_variables_callable(owner: Any) -> None:
+    plain = owner.variables.fget
+    owner.variables = property(lambda optimizer: _CallableVariables(plain(optimizer)))
+
+
+def _compile(plain: Callable[..., None], *args: Any, experimental_run_tf_function: Any = None, **kwargs: Any) -> None:
+    """Scripts passed that argument so that the distributed optimizer would be used, which it always is."""
+    plain(*args, **kwargs)
+
+
+def _resolve_auto_jit_compile(plain: Callable[..., bool], model: Any) -> bool:
+    """Any step, loss or metric of such a script may hold a collective, which XLA cannot compile."""
+    return not job.has_other_ranks() and plain(model)

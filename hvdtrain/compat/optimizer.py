@@ -1,0 +1,63 @@
+"""`hvd.DistributedOptimizer`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from hvdtrain.compat import arguments, refusals
+from hvdtrain.compat.choices import Average, Compression
+from hvdtrain.compat.job import global_process_set
+from hvdtrain.compat.reduction import HorovodDistributor, Reduction, require_no_groups
+from hvdtrain.parallel import optimizer as native
+
+# Horovod's two Keras modules agree this far.
+_KERAS_ORDER = "optimizer name device_dense device_sparse compression sparse_as_dense gradient_predivide_factor op"
+
+
+def _has_keras_order(args: Sequence[Any]) -> bool:
+    return len(args) > 2 and isinstance(args[2], str)
+
+
+@arguments.also_as_in_keras(_KERAS_ORDER, _has_keras_order)
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    use_locking: bool = False,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: Any = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """Make a Keras optimizer reduce its gradients over the ranks, in place, and return it. Not collective.
+
+    Args:
+        sparse_as_dense: Make sparse gradients dense before they travel.
+        backward_passes_per_step: Add up this many calls' gradients on each rank, then reduce and update once.
+        op: `Average` or `Sum` over the ranks.
+        gradient_predivide_factor: Divide by this before the sum over ranks, and by the rest of their number after it.
+        average_aggregated_gradients: Take the mean of the passes, not their sum.
+    """
+    if use_locking or isinstance(optimizer, tf.compat.v1.train.Optimizer):
+        refusals.refuse("TensorFlow 1 optimizers and use_locking", "pass one of keras.optimizers, without use_locking")
+    arguments.require_supported(process_set, device_dense=device_dense, device_sparse=device_sparse)
+    require_no_groups(num_groups, groups)
+    over_passes = backward_passes_per_step, average_aggregated_gradients
+    reduction = Reduction(
+        compression, sparse_as_dense, arguments.operation(op), gradient_predivide_factor, *over_passes
+    )
+    HorovodDistributor(native.DistributedOptimizer(optimizer), reduction)
+    vars(optimizer)["register_local_var"] = _register_local_var
+    return optimizer
+
+
+def _register_local_var(var: Any) -> None:
+    refusals.refuse("register_local_var", refusals.LOCAL_VARIABLES)

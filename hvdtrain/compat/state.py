@@ -1,0 +1,55 @@
+"""Sending variables and Python objects between ranks. Every rank must make each call."""
+
+import pickle
+from collections.abc import Iterator, ValuesView
+from typing import Any
+
+import cloudpickle
+import tensorflow as tf
+
+from hvdtrain.compat import arguments, job, refusals
+from hvdtrain.compat.job import global_process_set
+from hvdtrain.parallel import broadcast
+from hvdtrain.runtime import control
+from hvdtrain.runtime.errors import InputError
+
+
+@tf.autograph.experimental.do_not_convert
+def broadcast_variables(
+    variables: Any, root_rank: int, process_set: Any = global_process_set, inplace: bool = False
+) -> None:
+    """Overwrite Keras or TensorFlow variables with those of `root_rank`, eagerly or in a `tf.function`.
+
+    The state of random layers is left alone. `inplace` makes no difference to the result.
+    """
+    arguments.require_supported(process_set)
+    listed = list(variables) if isinstance(variables, Iterator | ValuesView) else variables
+    broadcast.broadcast_variables(listed, root=arguments.root(root_rank))
+
+
+def broadcast_object(
+    obj: Any, root_rank: int = 0, session: Any = None, name: str | None = None, process_set: Any = global_process_set
+) -> Any:
+    """The `obj` of `root_rank`, which may be anything that cloudpickle takes."""
+    _require_eager("broadcast_object", session, process_set)
+    root = arguments.root(root_rank)
+    is_root = job.rank() == root
+    packed = control.share("hvd.broadcast_object", cloudpickle.dumps(obj) if is_root else b"", root)
+    return obj if is_root else pickle.loads(packed)
+
+
+def allgather_object(
+    obj: Any, session: Any = None, name: str | None = None, process_set: Any = global_process_set
+) -> list[Any]:
+    """The `obj` of every rank, in rank order."""
+    _require_eager("allgather_object", session, process_set)
+    return list(map(pickle.loads, control.collect("hvd.allgather_object", cloudpickle.dumps(obj))))
+
+
+def _require_eager(call: str, session: Any, process_set: Any) -> None:
+    job.place()
+    if session is not None:
+        refusals.refuse("TensorFlow 1 sessions", f"call {call} without one")
+    arguments.require_supported(process_set)
+    if not tf.executing_eagerly():
+        raise InputError(f"{call} would run only while the tf.function is traced; call it outside, or send a tensor")
