@@ -42,6 +42,14 @@ def _parser() -> flags.Parser:
     run.flag("--dry-run", action="store_true", help="print the mpirun command, and start nothing")
     run.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
 
+    verify = command("verify", "check that a script trains on several ranks as it does on one", handler=_verify)
+    verify.flag("-np", dest="ranks", type=flags.rank_count, default=2, metavar="N", help="the ranks (default: 2)")
+    verify.flag("--steps", type=int, default=3, metavar="N", help="the steps to compare (default: %(default)s)")
+    verify.flag("--seed", type=int, default=0, metavar="N", help="for a script that gives none (default: %(default)s)")
+    verify.flag("--timeout", type=float, default=600, metavar="X", help="seconds for a step (default: %(default)s)")
+    verify.flag("--verbose", action="store_true", help="show what the script prints")
+    verify.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
+
     doctor = command("doctor", "check this machine, or under a launcher the whole job", handler=_doctor)
     doctor.flag("--json", action="store_true", help="print one JSON object, for scripts")
 
@@ -65,11 +73,24 @@ def _run(arguments: argparse.Namespace) -> None:
         raise InputError("both -H and --hostfile were given; choose one")
     slots = hosts.from_file(arguments.hostfile) if arguments.hostfile else {}
     slots = slots if arguments.hosts is None else hosts.from_list(arguments.hosts)
-    program = launch.program_of(arguments.program[arguments.program[:1] == ["--"] :])
+    program = launch.program_of(_program(arguments))
     ranks = hosts.rank_count(arguments.ranks, slots)
     if not arguments.dry_run:
         launch.run(ranks, program, slots)
     print(launch.describe(ranks, program, slots))
+
+
+def _program(arguments: argparse.Namespace) -> list[str]:
+    return list(arguments.program[arguments.program[:1] == ["--"] :])
+
+
+def _verify(arguments: argparse.Namespace) -> None:
+    from hvdtrain.tools.verify.command import verify
+    from hvdtrain.tools.verify.script import Script
+
+    script = Script(_program(arguments), arguments.seed, arguments.timeout, arguments.verbose)
+    if not verify(script, ranks=arguments.ranks, steps=arguments.steps):
+        sys.exit(1)
 
 
 def _doctor(arguments: argparse.Namespace) -> None:

@@ -8,9 +8,10 @@ import ctypes
 import os
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
+from typing import IO, Any
 
 import psutil
 
@@ -24,16 +25,9 @@ _TERMINAL_SECONDS = 3
 
 def run(command: Sequence[str], variables: dict[str, str]) -> int:
     """Run the launcher, and return the job's exit status. A job that fails leaves no process behind."""
-    prctl = ctypes.CDLL(None).prctl
-    prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     # Only in our process group can it read the terminal. Outside it, a signal to the group comes to us alone.
     at_terminal = os.isatty(0)
-    launcher = subprocess.Popen(
-        command,
-        env=variables,
-        start_new_session=not at_terminal,
-        preexec_fn=lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0),
-    )
+    launcher = _start(command, variables, start_new_session=not at_terminal)
     received: list[int] = []
     relayed: list[int] = []
 
@@ -64,6 +58,31 @@ def run(command: Sequence[str], variables: dict[str, str]) -> int:
     if status:
         _end_descendants()
     return status
+
+
+@contextlib.contextmanager
+def started(
+    command: Sequence[str], variables: dict[str, str], output: IO[bytes] | None
+) -> Iterator[subprocess.Popen[bytes]]:
+    """The launcher of a job that has nothing to save. No process of it outlives the block."""
+    streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+    launcher = _start(command, variables, start_new_session=True, **streams)
+    try:
+        yield launcher
+    finally:
+        # Asked first, it removes its temporary files.
+        launcher.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            launcher.wait(_TERMINAL_SECONDS)
+        _end_descendants()
+
+
+def _start(command: Sequence[str], variables: dict[str, str], **options: Any) -> subprocess.Popen[bytes]:
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    return subprocess.Popen(
+        command, env=variables, preexec_fn=lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0), **options
+    )
 
 
 def _ranks_of(launcher: int) -> list[int]:

@@ -1,0 +1,1 @@
+"""`hvdtrain verify`: whether a script computes on several ranks what it does on one."""

@@ -1,0 +1,147 @@
+"""From the evidence of a difference to its likely cause, and the fix."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from hvdtrain.runtime.errors import Problem
+from hvdtrain.tools.verify import differences, evidence
+from hvdtrain.tools.verify.differences import Difference
+from hvdtrain.tools.verify.recording import Role, Sighting, Update
+
+_SHARD = "give each rank its own part of every batch, as in x[rank::size], or let hvdtrain.fit or Loop split it"
+_GATHER = "compute it on what hvdtrain.gather returns"
+
+UNSEEDED = Problem(
+    "randomness that is not seeded, since two runs on one rank differ as well",
+    "give every generator a seed, as in np.random.default_rng(world.seed), and keep the clock and the order of "
+    "threads, sets and directories out of the data",
+)
+
+
+def same_examples(model: str) -> Problem:
+    return Problem(f"every rank reads the same examples, since {model} gets equal inputs on all", _SHARD)
+
+
+def plain_to_see(found: Difference, one: Update, ranks: Sequence[Sequence[Update]], tolerance: float) -> Problem | None:
+    """A cause that neither rounding nor a missing seed could feign."""
+    if found.part == differences.STEPS:
+        return Problem("the number of steps depends on the ranks", "count steps by the global batch, on every rank")
+    if found.part == differences.VARIABLES:
+        return Problem(
+            "the optimizer gets gradients for other variables than on one rank",
+            "build and train the same model whatever the rank and the size",
+        )
+    many = [updates[found.position] for updates in ranks]
+    among_ranks = [d for d in differences.every(many[:1], [[other] for other in many[1:]]) if d.part == found.part]
+    if differences.first(among_ranks, tolerance):
+        if found.part == differences.WEIGHTS and found.step == 1:
+            return Problem(
+                "a missing broadcast, since the ranks take their first step from different weights",
+                "build the model, then call hvdtrain.broadcast_variables(model) before the first step",
+            )
+        if found.part == differences.WEIGHTS:
+            return Problem("the ranks change their weights differently between steps", "make that change alike on all")
+        if found.part == differences.GRADIENTS:
+            return Problem(
+                "the optimizer is not wrapped, since each rank applies gradients of its own",
+                "pass it to DistributedOptimizer, or in a Horovod script the tape to DistributedGradientTape",
+            )
+    if found.part == differences.WEIGHTS:
+        return None
+    if model := evidence.repeated_input(ranks, to_all_models=False):
+        return same_examples(model)
+    if sizes := evidence.batch_sizes(one, many):
+        return Problem(
+            f"the global batch grows with the ranks, from {sizes[0]} examples to {sizes[1]}",
+            "to train as one rank does, divide the batch size by the number of ranks",
+        )
+    return changed_rate(one, many) if found.part in (differences.UPDATED, differences.RATE) else None
+
+
+def changed_rate(one: Update, many: Sequence[Update]) -> Problem | None:
+    if (rate := differences.other_rate(one, many)) is None:
+        return None
+    verb = "grows" if rate > one.rate else "changes"
+    return Problem(
+        f"the learning rate {verb} with the ranks, from {one.rate:.6g} to {rate:.6g}",
+        "derive it from the global batch, not from the number of ranks",
+    )
+
+
+def likely(found: Difference, one: Update, many: Sequence[Update], tolerance: float) -> Problem | None:
+    """The cause of a difference that is known to repeat, and to exceed rounding."""
+    if found.part == differences.WEIGHTS:
+        return Problem(
+            "the script sets the weights by the number of ranks, or from one rank's share of the data",
+            "initialise and adapt layers from the same seed and examples on any number of ranks",
+        )
+    if found.part == differences.UPDATED:
+        return Problem(
+            "the optimizer makes another update of the same gradients",
+            "keep its settings and its state independent of the rank and the size",
+        )
+    if found.part == differences.SQUARES:
+        return Problem(
+            "the optimizer squares each rank's slice of a lookup that all examples share",
+            "train with hvdtrain.fit or Loop, or make that gradient dense with tf.convert_to_tensor",
+        )
+    if problem := _sum_for_mean(one, many, tolerance):
+        return problem
+    if parting := evidence.first_parting(one, many, tolerance):
+        return _in_forward_pass(parting)
+    if found.part == differences.STATE:
+        return Problem(
+            "a layer updates this variable from one rank's examples", "update it from what hvdtrain.gather returns"
+        )
+    slopes = evidence.slopes(one, many, tolerance)
+    if mixed := next((slope for slope in slopes if slope.misfit > 10 * tolerance), None):
+        return Problem(
+            f"a loss across examples without gather, since {mixed.layer} gives the same outputs, but what the loss "
+            "asks of each depends on the rest of its rank's batch",
+            f"{_GATHER}, and if it does treat each example apart, check that the labels are split as the inputs are",
+        )
+    # Beside a regulariser, or on unequal slices, the multiple is a rough one.
+    if problem := _sum_for_mean(one, many, 0.15):
+        return problem
+    if any(np.ptp(slope.factors) > 10 * tolerance * np.abs(slope.factors).max() for slope in slopes):
+        return Problem(
+            "the ranks give their examples unequal weights, as a mean over unequal counts or the root of a mean does",
+            f"pass this rank's count as optimizer.apply(..., weight=count), or {_GATHER}",
+        )
+    return None
+
+
+def _sum_for_mean(one: Update, many: Sequence[Update], slack: float) -> Problem | None:
+    sketches = [np.concatenate([value.sketch for value in update.gradients.values()]) for update in (one, many[0])]
+    factor, misfit = evidence.fit(*sketches) or (1.0, math.inf)
+    cause = f"a sum where a mean belongs, since the gradients are {factor:.3g} times those of one rank"
+    # However coarse the type, the multiple must be far from 1.
+    if misfit <= slack and math.isclose(factor, len(many), rel_tol=min(slack, 0.15)):
+        return Problem(cause, "average over the ranks, and divide a rank's loss by its own number of examples")
+    if misfit <= slack and math.isclose(factor, 1 / len(many), rel_tol=min(slack, 0.15)):
+        return Problem(cause, "the ranks are averaged, so make the loss a mean over this rank's own examples")
+    return None
+
+
+def _in_forward_pass(parting: Sighting) -> Problem:
+    if parting.role is Role.INPUT:
+        return Problem(
+            f"the ranks together give {parting.layer} other inputs than one rank does",
+            f"shuffle and draw for the global batch, with one seed, and only then {_SHARD}",
+        )
+    if parting.role is Role.BATCH_NORM:
+        return Problem(
+            f"batch norm is not synchronised, since the outputs first differ at {parting.layer}",
+            "call hvdtrain.sync_batch_norm(model) before compile, or freeze it",
+        )
+    if parting.role is Role.RANDOM:
+        return Problem(
+            f"{parting.layer} draws its random numbers by rank, not by example, which trains as well but differently",
+            "train with hvdtrain.fit or Loop, or switch the layer off to verify the rest",
+        )
+    return Problem(
+        f"{parting.layer} gives other outputs for the same examples, so it mixes them or draws with tf.random",
+        "mix the rows that hvdtrain.gather returns, and draw with keras.random in hvdtrain.fit or Loop",
+    )

@@ -1,0 +1,249 @@
+"""Recording what a script's optimizers apply, and stopping it after a few steps.
+
+Every run but the first records its own gradients and then applies those of the first. So each step starts from
+the same weights and optimizer state in all runs, and no rounding error is carried into Adam, or into a later step.
+"""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+from tensorflow.python.eager import context
+
+from hvdtrain.parallel.patching import replaced
+from hvdtrain.parallel.variables import name_of
+from hvdtrain.runtime import startup, world
+from hvdtrain.tools.verify import recording, redirect, sketch, without_xla
+from hvdtrain.tools.verify.passes import Passes
+from hvdtrain.tools.verify.recording import Task, Update, Value, Values
+from hvdtrain.tools.verify.sketch import Slices
+
+Gradient = np.ndarray | Slices
+
+# A loss scale that starts at 2**15 and halves at each is far below 1 by then.
+_MOST_OVERFLOWS = 30
+
+
+class _Enough(BaseException):
+    """Not an `Exception`, which scripts catch."""
+
+
+@contextlib.contextmanager
+def recorded(task: Task, on_end: Callable[[], object] = int) -> Iterator[None]:
+    """Record the training in the block, and leave the block after `task.steps`. Every rank must call.
+
+    `on_end` is called as soon as the recording is complete, which a graph of many steps is slow to notice.
+    """
+    passes = Passes(nudged=task.nudged)
+    with contextlib.ExitStack() as stack:
+
+        def follow_hvdtrain() -> None:
+            # This imports Horovod, which must wait until `init` has started MPI.
+            from hvdtrain.parallel.collectives import Exchange
+
+            plain = Exchange.sum
+
+            def noting_types(exchange: Exchange, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+                passes.types.update(tensor.dtype.name for tensor in tensors)
+                return plain(exchange, tensors, *args, **kwargs)
+
+            stack.enter_context(replaced(Exchange, "sum", noting_types))
+            stack.enter_context(redirect.run_folders(task.folder))
+
+        stack.enter_context(_once_joined(follow_hvdtrain))
+        stack.enter_context(redirect.keras_files(task.folder))
+        stack.enter_context(without_xla.for_python_calls())
+        stack.enter_context(passes.watched())
+        stack.enter_context(_Recorder(task, passes, on_end).installed())
+        with contextlib.suppress(_Enough):
+            yield
+
+
+@contextlib.contextmanager
+def _once_joined(action: Callable[[], None]) -> Iterator[None]:
+    plain = startup.start
+
+    def start(*args: Any, **kwargs: Any) -> Any:
+        is_first = world.existing() is None
+        place = plain(*args, **kwargs)
+        if is_first:
+            action()
+        return place
+
+    if world.existing():
+        action()
+    with replaced(startup, "start", start):
+        yield
+
+
+class _Recorder:
+    def __init__(self, task: Task, passes: Passes, on_end: Callable[[], object]) -> None:
+        self._task, self._passes, self._on_end = task, passes, on_end
+        self._thread = threading.current_thread()
+        self._steps: collections.Counter[int] = collections.Counter()  # by the id of an optimizer
+        self._finite: collections.Counter[int] = collections.Counter()
+        self._open: dict[int, tuple[int, Update]] = {}
+        self._is_applying = self._is_over = False
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        plain_call = context.Context.call_function
+
+        def call_function(*args: Any, **kwargs: Any) -> Any:
+            result = plain_call(*args, **kwargs)
+            self._stop_if_over()
+            return result
+
+        # A loss scaler is met before it decides whether to skip the step, so that all runs skip the same.
+        with (
+            self._intercepted(BaseOptimizer, "_backend_apply_gradients"),
+            self._intercepted(keras.optimizers.LossScaleOptimizer, "_common_apply"),
+            replaced(context.Context, "call_function", call_function),
+        ):
+            yield
+
+    def _stop_if_over(self) -> None:
+        # Between two graphs no collective is under way, and every rank has come equally far.
+        if self._is_over and threading.current_thread() is self._thread:
+            raise _Enough
+
+    def _intercepted(self, kind: Any, name: str) -> contextlib.AbstractContextManager[None]:
+        plain = getattr(kind, name)
+
+        @tf.autograph.experimental.do_not_convert
+        def apply(optimizer: Any, grads: Any, trainable_variables: Any = None) -> None:
+            if self._is_applying:
+                return plain(optimizer, grads, trainable_variables)
+            if world.existing() is None:
+                raise _Enough
+            variables = list(trainable_variables or optimizer._trainable_variables)
+            given = [(grad, variable) for grad, variable in zip(grads, variables, strict=True) if grad is not None]
+            trained = dict(enumerate(variable for _, variable in given))
+            applied = iter(self._before(optimizer, [grad for grad, _ in given], trained))
+            with replaced(self, "_is_applying", True):
+                plain(optimizer, [None if grad is None else next(applied) for grad in grads], trainable_variables)
+            _on_host(lambda values: self._close(id(optimizer), _values(trained, values)), _read(trained))
+            if tf.executing_eagerly():
+                self._stop_if_over()
+            return None
+
+        return replaced(kind, name, apply)
+
+    def _before(self, optimizer: Any, grads: list[Any], trained: dict[Any, Any]) -> list[Any]:
+        """The gradients to apply."""
+        known = set(map(id, trained.values()))
+        weights = trained | {key: v for key, v in self._passes.variables(state=False).items() if id(v) not in known}
+        state = self._passes.variables(state=True)
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        takes_squares = not isinstance(inner, keras.optimizers.SGD)
+        sent = [
+            Slices(_widened(g.values), tf.cast(g.indices, tf.int64)) if isinstance(g, tf.IndexedSlices) else _widened(g)
+            for g in grads
+        ]
+
+        def note(own: list[Gradient], rate: Any, weight_values: list[Any], state_values: list[Any]) -> list[Gradient]:
+            squares = {i: Slices(g.values**2, g.rows) for i, g in enumerate(own) if isinstance(g, Slices)}
+            update = Update(
+                step=self._steps[id(optimizer)] + 1,
+                rate=float(rate),
+                may_overflow=inner is not optimizer,
+                types=self._passes.types | {tf.as_dtype(variable.dtype).name for variable in trained.values()},
+                weights=_values(weights, weight_values),
+                state=_values(state, state_values),
+                gradients=_values(trained, own),
+                squares=_values({i: trained[i] for i in squares}, list(squares.values())) if takes_squares else {},
+                sightings=self._passes.take(),
+            )
+            return self._begin(id(optimizer), update, own)
+
+        rate = tf.cast(tf.convert_to_tensor(inner.learning_rate), tf.float64)
+        received = _on_host(note, sent, rate, _read(weights), _read(state), like=sent)
+        return list(map(_restored, received, grads, trained.values()))
+
+    def _begin(self, optimizer: int, update: Update, own: list[Gradient]) -> list[Gradient]:
+        if self._has_enough(optimizer):
+            return own
+        index, applied = self._steps.total(), own
+        shapes = [value.shape for value in update.gradients.values()]
+        is_finite = update.is_finite
+        if self._task.reference is None:
+            stored = shapes, own if is_finite else None
+            recording.write(recording.gradients_file(self._task.folder, index), stored)
+        elif (stored := recording.read(recording.gradients_file(self._task.reference, index))) and stored[0] == shapes:
+            is_finite = stored[1] is not None
+            applied = list(map(_in_form_of, own, stored[1] or [None] * len(own), shapes))
+        self._steps[optimizer] += 1
+        self._finite[optimizer] += is_finite
+        self._open[optimizer] = index, update
+        return applied
+
+    def _close(self, optimizer: int, updated: Values) -> None:
+        if optimizer not in self._open:
+            return
+        index, update = self._open.pop(optimizer)
+        update.updated = updated
+        recording.write(recording.update_file(self._task.folder, world.current().rank, index), update)
+        if self._has_enough(optimizer):
+            self._is_over = True
+        if all(map(self._has_enough, self._steps)):
+            self._on_end()
+
+    def _has_enough(self, optimizer: int) -> bool:
+        finite = self._finite[optimizer]
+        return finite >= self._task.steps or self._steps[optimizer] - finite >= _MOST_OVERFLOWS
+
+
+def _on_host(function: Callable[..., Any], *arguments: Any, like: Any = ()) -> Any:
+    """Call `function` with arrays for the nested tensors, as the step runs. It returns arrays nested as `like`."""
+    layout, types = tf.nest.map_structure(lambda _: 0, arguments), [tensor.dtype for tensor in tf.nest.flatten(like)]
+
+    def call(*arrays: np.ndarray) -> list[np.ndarray]:
+        with np.errstate(all="ignore"):
+            result = function(*tf.nest.pack_sequence_as(layout, list(arrays)))
+        return tf.nest.flatten(result) if types else []
+
+    returned = tf.numpy_function(call, tf.nest.flatten(arguments), types)
+    return tf.nest.pack_sequence_as(like, tf.nest.flatten(returned)) if types else None
+
+
+def _widened(tensor: Any) -> tf.Tensor:
+    tensor = tf.convert_to_tensor(tensor)
+    return tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
+
+
+def _read(variables: dict[Any, Any]) -> list[tf.Tensor]:
+    return list(map(_widened, variables.values()))
+
+
+def _values(variables: dict[Any, Any], arrays: list[Any]) -> Values:
+    return {
+        key: Value(name_of(variable), tuple(variable.shape), sketch.of(array))
+        for (key, variable), array in zip(variables.items(), arrays, strict=True)
+    }
+
+
+def _in_form_of(own: Gradient, other: Gradient | None, shape: tuple[int, ...]) -> Gradient:
+    """`other`, dense or sparse as `own` is. None stands for a gradient that is not finite."""
+    if isinstance(own, Slices):
+        if other is None:
+            return Slices(np.full((1, *shape[1:]), np.nan, own.values.dtype), np.zeros(1, np.int64))
+        return other if isinstance(other, Slices) else Slices(other, np.arange(len(other)))
+    if isinstance(other, Slices):
+        dense = np.zeros(shape, own.dtype)
+        np.add.at(dense, other.rows, other.values)
+        return dense
+    return np.full(shape, np.nan, own.dtype) if other is None else np.asarray(other, own.dtype)
+
+
+def _restored(received: Any, grad: Any, variable: Any) -> Any:
+    if isinstance(received, Slices):
+        values = tf.cast(tf.ensure_shape(received.values, [None, *variable.shape[1:]]), grad.dtype)
+        rows = tf.cast(tf.ensure_shape(received.rows, [None]), grad.indices.dtype)
+        return tf.IndexedSlices(values, rows, grad.dense_shape)
+    return tf.cast(tf.reshape(received, variable.shape), grad.dtype)

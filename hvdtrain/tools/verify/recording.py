@@ -1,0 +1,123 @@
+"""What the ranks of a run leave in its folder for the command to compare."""
+
+import enum
+import itertools
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hvdtrain.runtime.errors import InputError
+
+
+@dataclass(frozen=True)
+class Task:
+    """One run of the script.
+
+    Attributes:
+        folder: For the recording, and for what the script would write elsewhere.
+        steps: The run ends when an optimizer has made this many updates.
+        reference: The folder of the run whose gradients this one applies in place of its own.
+        nudged: Whether the weights are moved by a rounding error, to see what that does to the gradients.
+    """
+
+    folder: Path
+    ranks: int
+    steps: int
+    reference: Path | None = None
+    nudged: bool = False
+
+
+class Value(NamedTuple):
+    """A variable or its gradient."""
+
+    name: str
+    shape: tuple[int, ...]
+    sketch: np.ndarray
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()  # of a model
+    OUTPUT = enum.auto()  # of a model, or of a layer of the user's
+    BATCH_NORM = enum.auto()  # the output of one that takes its statistics from this rank alone
+    RANDOM = enum.auto()  # the output of a layer that has a seed
+    SLOPE = enum.auto()  # a model's output, and beside it the gradient of the loss by that
+
+
+class Sighting(NamedTuple):
+    """A tensor of a pass through a model, with a sketch of each row that ends in the row's length."""
+
+    key: tuple[Any, ...]  # the same for this tensor in every run
+    layer: str
+    role: Role
+    rows: np.ndarray
+
+
+Values = dict[Any, Value]
+
+
+@dataclass
+class Update:
+    """One call of an optimizer on one rank. The keys of each `Values` are the same in every run."""
+
+    step: int  # of this optimizer, from 1
+    rate: float
+    may_overflow: bool  # whether the loss is scaled
+    types: set[str]  # that the step computes or communicates in
+    weights: Values  # before the update
+    state: Values  # what layers change by themselves, after the forward pass
+    gradients: Values
+    squares: Values  # of the slices of sparse gradients, if the optimizer takes those
+    sightings: list[Sighting]
+    updated: Values = field(default_factory=dict)
+
+    @property
+    def is_finite(self) -> bool:
+        return all(np.isfinite(value.sketch).all() for value in self.gradients.values())
+
+
+class Ending(NamedTuple):
+    joined: bool  # whether the script called `init`
+    error: str | None = None
+
+
+def write(path: Path, thing: Any) -> None:
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            pickle.dump(thing, file, pickle.HIGHEST_PROTOCOL)
+    except OSError as error:
+        raise InputError(f"cannot write {path} ({error.strerror}); set TMPDIR to a folder with more room") from None
+    partial.replace(path)
+
+
+def read(path: Path) -> Any:
+    """None if there is no such file."""
+    if not path.exists():
+        return None
+    with path.open("rb") as file:
+        return pickle.load(file)
+
+
+def update_file(folder: Path, rank: int, index: int) -> Path:
+    return folder / f"update-{index}-rank-{rank}"
+
+
+def gradients_file(folder: Path, index: int) -> Path:
+    return folder / f"gradients-{index}"
+
+
+def ending_file(folder: Path, rank: int) -> Path:
+    return folder / f"ending-rank-{rank}"
+
+
+def updates(task: Task) -> list[list[Update]]:
+    """Those of each rank, in order."""
+
+    def of(rank: int) -> list[Update]:
+        files = (update_file(task.folder, rank, index) for index in itertools.count())
+        return list(map(read, itertools.takewhile(Path.exists, files)))
+
+    return [of(rank) for rank in range(task.ranks)]

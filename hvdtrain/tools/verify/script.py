@@ -1,0 +1,114 @@
+"""The user's script, and running it under the recorder."""
+
+import contextlib
+import re
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hvdtrain.runtime import environment, launch, supervisor
+from hvdtrain.runtime.errors import InputError
+from hvdtrain.tools.verify import recording
+from hvdtrain.tools.verify.recording import Ending, Task
+
+_POLL_SECONDS, _EXIT_SECONDS = 0.1, 5.0
+
+
+@dataclass(frozen=True)
+class Script:
+    """`words` are as for `hvdtrain run`, and `patience` is the most seconds that may pass without a step."""
+
+    words: Sequence[str]
+    seed: int
+    patience: float
+    verbose: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.words:
+            raise InputError("no script was given; write `hvdtrain verify -np N script.py`")
+        self._arguments(Path())
+
+    @property
+    def name(self) -> str:
+        arguments = self._arguments(Path())
+        return arguments[arguments[0] == "-m"]
+
+    def _arguments(self, folder: Path) -> list[str]:
+        """Those of Python."""
+        executable, *arguments = launch.program_of(self.words)
+        if arguments[:2] == ["-m", "hvdtrain"]:
+            if arguments[2:3] != ["mnist"] and arguments[3:4] != ["train"]:
+                raise InputError(f"`{shlex.join(self.words[:3])}` does not train; give a command that does")
+            # A workload also writes to its folder by itself.
+            return [*arguments, "--run-dir", str(folder / "run")]
+        if executable != sys.executable and Path(self.words[0]).is_file() and _is_python(Path(self.words[0])):
+            return list(self.words)
+        is_module = arguments[:1] == ["-m"] and len(arguments) > 1
+        if executable != sys.executable or not (is_module or (arguments and Path(arguments[0]).is_file())):
+            raise InputError(
+                f"`{shlex.join(self.words[:2])}` is not a Python script; give `script.py`, `python -m module` or "
+                "`hvdtrain` with a command that trains"
+            )
+        return arguments
+
+    def record(self, task: Task) -> None:
+        """Returns once every rank has left its recording."""
+        where = "one rank" if task.ranks == 1 else f"{task.ranks} ranks"
+        again = " again" if task.ranks == 1 and task.reference else ""
+        print(f"Running {self.name} on {where}{again}{', with its weights nudged' * task.nudged}", flush=True)
+        recording.write(task.folder / "task", task)
+        rank = [sys.executable, "-P", "-m", "hvdtrain.tools.verify.rank", str(task.folder / "task"), str(self.seed)]
+        # The ranks share a temporary folder, so a scheduler must not spread them.
+        hosts = {"localhost": task.ranks} if environment.in_allocation() else None
+        command = launch.command(task.ranks, [*rank, *self._arguments(task.folder)], hosts)
+        with (
+            (task.folder / "log").open("wb") as log,
+            supervisor.started(command, environment.for_ranks(), None if self.verbose else log) as job,
+        ):
+            status = self._await(job, task, where)
+        endings = _endings(task)
+        if not _are_sound(endings):
+            errors = (ending.error for ending in endings if ending and ending.error)
+            cause = next(errors, None) or _last_words(task.folder / "log", status)
+            raise InputError(f"{self.name} fails on {where} ({cause}); mend that, or see its output with --verbose")
+        if not all(ending and ending.joined for ending in endings):
+            raise InputError(f"{self.name} does not call hvdtrain.init(); call it first, before building the model")
+
+    def _await(self, job: subprocess.Popen[bytes], task: Task, where: str) -> int | None:
+        changed, deadline = None, 0.0
+        while job.poll() is None and not _are_sound(_endings(task)):
+            if changed != (changed := len(list(task.folder.glob("update-*")))):
+                deadline = time.monotonic() + self.patience
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"{self.name} has taken no step for {self.patience:g} s on {where}; if it is only slow, raise "
+                    "--timeout, and otherwise see its output with --verbose"
+                )
+            time.sleep(_POLL_SECONDS)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            job.wait(_EXIT_SECONDS)
+        return job.returncode
+
+
+def _is_python(path: Path) -> bool:
+    with path.open("rb") as file:
+        return re.match(rb"#!.*python", file.readline(200)) is not None
+
+
+def _endings(task: Task) -> list[Ending | None]:
+    return [recording.read(recording.ending_file(task.folder, rank)) for rank in range(task.ranks)]
+
+
+def _are_sound(endings: list[Ending | None]) -> bool:
+    return all(ending and not ending.error for ending in endings)
+
+
+def _last_words(log: Path, status: int | None) -> str:
+    """Why a job ended without an exception: our own report, or the last line before the launcher's banners."""
+    text = re.split(r"^-{70,}$", log.read_text(errors="replace"), flags=re.MULTILINE)[0]
+    lines = re.findall(r"^hvdtrain: (?:error: )?(?!\d+: )(.*?):?$", text, re.MULTILINE)[:1] or text.strip().splitlines()
+    return f"exit status {status}" + (f", after: {lines[-1].strip()}" if lines else "")

@@ -1,0 +1,145 @@
+"""Which runs to make, and what they come to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from hvdtrain.runtime.errors import InputError, Problem
+from hvdtrain.tools.verify import causes, differences, evidence, recording
+from hvdtrain.tools.verify.differences import GRADIENTS, SQUARES, STATE, Difference
+from hvdtrain.tools.verify.recording import Task, Update
+
+_COMPUTED = (GRADIENTS, SQUARES, STATE)
+# How many times the effect of a nudge still counts as rounding.
+_MARGIN = 3
+# Beyond this, rounding could hide a sum in place of a mean.
+_TOO_ROUGH = 0.3
+
+_SUBJECTS = {
+    differences.WEIGHTS: "{} differs by {:.2g} before the update",
+    GRADIENTS: "the gradient of {} differs by {:.2g}",
+    SQUARES: "the squared gradient of {} differs by {:.2g}",
+    STATE: "{} differs by {:.2g} after the forward pass",
+    differences.UPDATED: "{} differs by {:.2g} after the update",
+    differences.RATE: "the learning rate of {} differs by {:.2g}",
+    differences.VARIABLES: "{} has no counterpart in the other run",
+    differences.STEPS: "{} is updated in one run only",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    lines: list[str]
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
+
+
+def reach(record: Callable[[Task], object], folder: Path, *, ranks: int, steps: int) -> Verdict:
+    """`record` runs the script under the recorder: twice, and up to twice more if those runs differ."""
+
+    def run(name: str, size: int = 1, *, nudged: bool = False) -> list[list[Update]]:
+        task = Task(folder / name, size, steps, None if name == "reference" else folder / "reference", nudged)
+        task.folder.mkdir()
+        record(task)
+        return recording.updates(task)
+
+    [reference] = run("reference")
+    if not reference:
+        raise InputError("the script ended without a step of a Keras optimizer; give it arguments that make it train")
+    if not any(update.is_finite for update in reference):
+        raise InputError(
+            f"no gradient was finite in {len(reference)} steps on one rank; mend the loss, or if a loss scale is "
+            "still falling, let the script take more steps"
+        )
+    return _Comparison(reference, run("ranks", ranks)).verdict(run)
+
+
+class _Comparison:
+    def __init__(self, reference: list[Update], ranks: list[list[Update]]) -> None:
+        self._reference, self._ranks = reference, ranks
+        self._differences = list(differences.every(reference, ranks))
+        self._tolerance = differences.tolerance_of([*reference, *ranks[0]])
+        self._noise: float | None = None
+
+    def verdict(self, run: Callable[..., list[list[Update]]]) -> Verdict:
+        if not (found := self._first()):
+            return self._agreement()
+        if problem := self._plain_cause(found):
+            return self._failure(found, problem)
+        if found.part in _COMPUTED:
+            self._noise = differences.largest(self._against(run("nudged", nudged=True)), *_COMPUTED)
+        # A nudged run that stays close to the first shows already that the script repeats.
+        if self._noise is None or _MARGIN * self._noise >= found.size:
+            repeat = self._against(run("repeat"))
+            # A GPU's sums come in no fixed order, which does less than a nudge.
+            if differences.first(repeat, max(self._tolerance, (self._noise or 0) / _MARGIN)):
+                return self._failure(found, causes.UNSEEDED)
+        self._tolerance = max(self._tolerance, min(_MARGIN * (self._noise or 0), _TOO_ROUGH))
+        if not (found := self._first()):
+            return self._agreement()
+        if found.part in _COMPUTED and found.size <= _MARGIN * (self._noise or 0):
+            return self._unexplained(
+                found,
+                f"rounding alone moves this model's gradients by {self._noise:.2g}; "
+                "verify it in float32, with a larger batch, or from trained weights",
+            )
+        problem = self._plain_cause(found) or causes.likely(found, *self._updates_at(found), self._tolerance)
+        if problem:
+            return self._failure(found, problem)
+        return self._unexplained(
+            found,
+            "the script repeats on one rank, the ranks agree with each other, and no input or output of a Keras "
+            "layer was seen to differ; look at the loss, and at what is done to gradients before the optimizer",
+        )
+
+    def _against(self, run: list[list[Update]]) -> list[Difference]:
+        return list(differences.every(self._reference, run))
+
+    def _first(self) -> Difference | None:
+        return differences.first(self._differences, self._tolerance)
+
+    def _updates_at(self, found: Difference) -> tuple[Update, list[Update]]:
+        # If a run has no such update, its last stands in.
+        one, *many = [run[min(found.position, len(run) - 1)] for run in [self._reference, *self._ranks] if run]
+        return one, many
+
+    def _plain_cause(self, found: Difference) -> Problem | None:
+        return causes.plain_to_see(found, self._updates_at(found)[0], self._ranks, self._tolerance)
+
+    def _heading(self, found: Difference) -> str:
+        subject = _SUBJECTS[found.part].format(found.variable, found.size)
+        return f"FAILED: at step {found.step} on {len(self._ranks)} ranks, {subject}"
+
+    def _failure(self, found: Difference, problem: Problem) -> Verdict:
+        lines = [self._heading(found), f"Likely cause: {problem.cause}", f"Fix: {problem.fix}"]
+        if (rate := causes.changed_rate(*self._updates_at(found))) and rate != problem:
+            lines.append(f"Also: {rate}")
+        return Verdict(False, lines)
+
+    def _unexplained(self, found: Difference, known: str) -> Verdict:
+        return Verdict(False, [self._heading(found), f"Cannot tell why: {known}"])
+
+    def _agreement(self) -> Verdict:
+        size = len(self._ranks)
+        if model := evidence.repeated_input(self._ranks, to_all_models=True):
+            problem = causes.same_examples(model)
+            heading = f"FAILED: from step 1, {size} ranks match one rank only because each does all of its work"
+            return Verdict(False, [heading, f"Likely cause: {problem.cause}", f"Fix: {problem.fix}"])
+        gradients = [found for found in self._differences if found.part == GRADIENTS]
+        if not gradients:
+            heading = f"FAILED: on {size} ranks, every step overflowed that did not on one"
+            return Verdict(False, [heading, "Cannot tell why: no gradient was compared; raise --steps"])
+        worst, steps = max(gradients), len({found.step for found in gradients})
+        weights = differences.largest(self._differences, differences.WEIGHTS, differences.UPDATED, STATE)
+        lines = [
+            f"OK: {size} ranks match one rank over {steps} step{'s' * (steps > 1)}",
+            f"Largest difference: {worst.size:.2g} in the gradient of {worst.variable} at step {worst.step}, and "
+            f"{weights:.2g} in the weights; the tolerance is {self._tolerance:.2g}",
+        ]
+        if self._noise is not None:
+            lines.append(f"Rounding alone moves this model's gradients by {self._noise:.2g}")
+        if skipped := len(self._reference) - len({found.position for found in gradients}):
+            lines.append(f"Updates that were not finite, and so not compared: {skipped}")
+        return Verdict(True, lines)

@@ -1,0 +1,29 @@
+"""Letting a step that XLA would compile call the recorder."""
+
+import contextlib
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import atomic_function, attributes
+
+from hvdtrain.parallel.patching import replaced
+
+
+def for_python_calls() -> contextlib.AbstractContextManager[None]:
+    """Within the block, a function that calls Python runs as a plain graph.
+
+    It is still traced as for XLA, so a collective inside it is refused as it would be in a real run.
+    """
+    plain = atomic_function.from_func_graph
+
+    def from_func_graph(name: str, graph: tf.Graph, attrs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if attrs and attributes.XLA_COMPILE in attrs and _calls_python(graph):
+            attrs = {key: value for key, value in attrs.items() if key != attributes.XLA_COMPILE}
+        return plain(name, graph, attrs, *args, **kwargs)
+
+    return replaced(atomic_function, "from_func_graph", from_func_graph)
+
+
+def _calls_python(graph: tf.Graph) -> bool:
+    inner = (getattr(function, "graph", None) for function in graph._functions.values())
+    return any(op.type == "PyFunc" for op in graph.get_operations()) or any(map(_calls_python, filter(None, inner)))

@@ -1,0 +1,357 @@
+"""What `verify` makes of right and wrong scripts, which run under the recorder on the shared ranks."""
+
+import functools
+import itertools
+import re
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import hvdtrain
+from hvdtrain.tools.verify import sketch, verdict
+from tests.harness.ranks import slow
+
+BATCH = 12
+
+
+@pytest.fixture
+def verify(job_of, tmp_path):
+    def record(world, task, script):
+        from hvdtrain.tools.verify import recorder
+
+        with recorder.recorded(task):
+            script(world)
+
+    def run(script, ranks=2, **options):
+        (folder := tmp_path / "scratch").mkdir()
+        script = functools.partial(script, **options)
+        return verdict.reach(lambda task: job_of(task.ranks).run(record, task, script), folder, ranks=ranks, steps=3)
+
+    return run
+
+
+def examples(seed=0):
+    rng = np.random.default_rng(seed)
+    return rng.normal(size=(8 * BATCH, 5)).astype("float32"), rng.normal(size=(8 * BATCH, 3)).astype("float32")
+
+
+def network(middle=None, dtype=None):
+    hidden = [keras.layers.Dense(8, name="hidden", dtype=dtype), *([middle(name="middle")] if middle else [])]
+    top = [keras.layers.Activation("tanh", dtype=dtype), keras.layers.Dense(3, name="top")]
+    return keras.Sequential([keras.Input((5,)), *hidden, *top], name="net")
+
+
+def squared(y, outputs):
+    return tf.reduce_mean((y - outputs) ** 2)
+
+
+def summed(y, outputs):
+    return tf.reduce_sum((y - outputs) ** 2)
+
+
+def contrastive(y, outputs):
+    logits = tf.matmul(outputs, y, transpose_b=True)
+    return tf.reduce_mean(tf.reduce_logsumexp(logits, 1) - tf.linalg.diag_part(logits))
+
+
+def strided(world, values, step):
+    return values[step % 8 * BATCH :][:BATCH][world.rank :: world.size]
+
+
+def tape_loop(
+    world,
+    *,
+    wrap=hvdtrain.DistributedOptimizer,
+    begin=hvdtrain.broadcast_variables,
+    part=strided,
+    loss=squared,
+    middle=None,
+    seed=0,
+    optimizer=lambda world: keras.optimizers.Adam(0.01),
+    change=lambda gradient, world: gradient,
+    trace=lambda step: step,
+):
+    """Right as it stands, and without an end."""
+    x, y = examples(seed)
+    keras.utils.set_random_seed(world.rank)
+    model, optimizer = network(middle), wrap(optimizer(world))
+    begin(model)
+
+    @trace
+    def train(x, y):
+        with tf.GradientTape() as tape:
+            value = loss(y, model(x, training=True))
+        gradients = [change(gradient, world) for gradient in tape.gradient(value, model.trainable_weights)]
+        optimizer.apply(gradients, model.trainable_weights)
+
+    for step in itertools.count():
+        train(part(world, x, step), part(world, y, step))
+
+
+def own_batch(world, values, step):
+    return values[(step * world.size + world.rank) % 8 * BATCH :][:BATCH]
+
+
+def first_rows(world, values, step):
+    return values[step * BATCH :][: BATCH // world.size]
+
+
+def own_half(world, values, step):
+    return first_rows(world, np.array_split(values, world.size)[world.rank], step)
+
+
+def unequal(world, values, step):
+    return np.split(values[step * BATCH :][:BATCH], [3][: world.size - 1])[world.rank]
+
+
+def centring(name):
+    class Centring(keras.Layer):
+        def call(self, x):
+            return x - tf.reduce_mean(x, 0)
+
+    return Centring(name=name)
+
+
+GRADIENT = "the gradient of net/hidden/kernel differs"
+FAULTS = {
+    "unwrapped": ({"wrap": lambda optimizer: optimizer}, GRADIENT, "the optimizer is not wrapped"),
+    "no broadcast": ({"begin": id}, "net/hidden/kernel differs by", "a missing broadcast"),
+    "same examples": ({"part": first_rows}, GRADIENT, "every rank reads the same examples"),
+    "sum over examples": ({"loss": summed}, GRADIENT, "a sum where a mean belongs, since the gradients are 0.5 times"),
+    "sum over ranks": ({"change": lambda g, world: g * world.size}, GRADIENT, "a sum where a mean belongs"),
+    "batch norm": ({"middle": keras.layers.BatchNormalization}, GRADIENT, "batch norm is not synchronised"),
+    "no gather": ({"loss": contrastive}, GRADIENT, "a loss across examples without gather"),
+    "unseeded": ({"seed": None}, GRADIENT, "randomness that is not seeded"),
+    "batch grows": ({"part": own_batch}, GRADIENT, "the global batch grows with the ranks, from 12 examples to 24"),
+    "rate grows": (
+        {"optimizer": lambda world: keras.optimizers.Adam(0.01 * world.size)},
+        "after the update",
+        "the learning rate grows with the ranks, from 0.01 to 0.02",
+    ),
+    "momentum": (
+        {"optimizer": lambda world: keras.optimizers.RMSprop(0.01, rho=0.9 / world.size)},
+        "after the update",
+        "the optimizer makes another update",
+    ),
+    "dropout": ({"middle": functools.partial(keras.layers.Dropout, 0.5)}, GRADIENT, "middle draws its random numbers"),
+    "other batches": ({"part": own_half}, GRADIENT, "the ranks together give net other inputs"),
+    "unequal slices": ({"part": unequal}, GRADIENT, "the ranks give their examples unequal weights"),
+    "mixing layer": ({"middle": centring}, GRADIENT, "middle gives other outputs for the same examples"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_fault_is_named_with_its_step_and_variable(verify, fault):
+    options, place, cause = FAULTS[fault]
+    result = verify(tape_loop, **options)
+    assert not result.passed
+    assert result.lines[0].startswith("FAILED: at step 1 on 2 ranks") and place in result.lines[0], result
+    assert result.lines[1].startswith(f"Likely cause: {cause}"), result
+    assert result.lines[2].startswith("Fix: ")
+
+
+@pytest.mark.parametrize("fault", ["no gather", *map(slow, ["unwrapped", "batch norm", "sum over examples"])])
+def test_fault_is_named_in_a_graph(verify, fault):
+    options, _, cause = FAULTS[fault]
+    assert f"Likely cause: {cause}" in str(verify(tape_loop, trace=tf.function, **options))
+
+
+def test_ranks_that_all_take_the_whole_batch_fail_though_the_weights_agree(verify):
+    result = verify(tape_loop, part=lambda world, values, step: values[step * BATCH :][:BATCH])
+    assert not result.passed
+    assert "every rank reads the same examples" in result.lines[1]
+
+
+def test_difference_without_evidence_is_not_guessed_at(verify):
+    result = verify(tape_loop, change=lambda gradient, world: tf.clip_by_value(gradient, -0.05, 0.05))
+    assert not result.passed
+    assert result.lines[1].startswith("Cannot tell why"), result
+
+
+def test_later_step_is_named(verify):
+    def part(world, values, step):
+        return (strided if step < 2 else own_half)(world, values, step)
+
+    assert "FAILED: at step 3" in str(verify(tape_loop, part=part))
+
+
+def largest_difference(result):
+    assert result.passed, result
+    assert " over 3 steps" in result.lines[0]
+    return float(re.match(r"Largest difference: (\S+)", result.lines[1])[1])
+
+
+def gathered(y, outputs):
+    return contrastive(hvdtrain.gather(y), hvdtrain.gather(outputs))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"loss": gathered, "trace": tf.function},
+        slow({"ranks": 3}),
+        slow({"optimizer": lambda world: keras.optimizers.AdamW(gradient_accumulation_steps=2, global_clipnorm=0.1)}),
+    ],
+)
+def test_right_tape_loop_passes(verify, options):
+    assert largest_difference(verify(tape_loop, **options)) < 1e-5
+
+
+def test_rounding_that_adam_magnifies_is_no_failure(verify, job_of):
+    # The bias before batch norm has a gradient of zero, and Adam makes whole steps of its rounding error.
+    options = {
+        "middle": keras.layers.BatchNormalization,
+        "optimizer": lambda world: keras.optimizers.Adam(0.01, epsilon=1e-12),
+    }
+
+    def synchronise(model):
+        hvdtrain.broadcast_variables(hvdtrain.sync_batch_norm(model))
+
+    def bias_after_two_steps(world):
+        models = []
+
+        def part(world, values, step):
+            return strided(world, values, step) if step < 2 else next(iter(()))
+
+        with pytest.raises(StopIteration):
+            tape_loop(world, begin=lambda model: (models.append(model), synchronise(model)), part=part, **options)
+        return models[0].get_layer("hidden").bias.numpy()
+
+    assert np.abs(job_of(1).run(bias_after_two_steps)[0] - job_of(2).run(bias_after_two_steps)[0]).max() > 1e-3
+    assert largest_difference(verify(tape_loop, begin=synchronise, **options)) < 1e-4
+
+
+def test_compressed_gradients_pass_at_their_own_tolerance(verify):
+    result = verify(tape_loop, wrap=functools.partial(hvdtrain.DistributedOptimizer, compression="fp16"))
+    assert 1e-5 < largest_difference(result) < 1e-2
+    assert "the tolerance is 0.01" in str(result)
+
+
+def fit(world, *, middle=None, dtype=None, scale=None, loss="mse", jit_compile="auto", plain=False, **options):
+    model, optimizer, (x, y) = network(middle, dtype), keras.optimizers.Adam(0.01), examples()
+    optimizer = keras.optimizers.LossScaleOptimizer(optimizer, scale) if scale else optimizer
+    model.compile(hvdtrain.DistributedOptimizer(optimizer), loss, jit_compile=jit_compile)
+    options = {"epochs": 100, "verbose": 0, "batch_size": BATCH} | options
+    if plain:
+        options |= {"batch_size": BATCH // world.size, "shuffle": False}
+        return model.fit(x[world.rank :: world.size], y[world.rank :: world.size], **options)
+    return hvdtrain.fit(model, x, y, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"middle": functools.partial(keras.layers.Dropout, 0.5), "jit_compile": True},
+        {"plain": True},
+        slow({"plain": True, "jit_compile": True}),
+        slow({"batch_size": 1}),
+        slow({"batch_size": 7, "micro_batch_size": 2}),
+        slow({"steps_per_epoch": 1, "validation_split": 0.2}),
+    ],
+)
+def test_right_fit_passes(verify, options):
+    assert largest_difference(verify(fit, **options)) < 1e-5
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"middle": keras.layers.BatchNormalization}, "batch norm is not synchronised"),
+        ({"middle": keras.layers.BatchNormalization, "dtype": "mixed_float16"}, "batch norm is not synchronised"),
+        ({"loss": contrastive}, "a loss across examples without gather"),
+        ({"loss": keras.losses.MeanSquaredError("sum"), "plain": True}, "a sum where a mean belongs"),
+    ],
+)
+def test_fault_is_named_in_fit(verify, options, cause):
+    assert f"Likely cause: {cause}" in str(verify(fit, **options))
+
+
+@pytest.mark.parametrize("plain", [False, slow(True)])
+def test_steps_that_overflow_are_passed_over(verify, plain):
+    result = verify(fit, dtype="mixed_float16", scale=2.0**22, plain=plain)
+    assert result.passed, result
+    assert "the tolerance is 0.01" in result.lines[1]
+    assert result.lines[-1].startswith("Updates that were not finite")
+
+
+def lookups(world, *, positions):
+    words, places = keras.layers.Embedding(50, 3, name="words"), keras.layers.Embedding(4, 3, name="places")
+    optimizer, rng = hvdtrain.DistributedOptimizer(keras.optimizers.Adam()), np.random.default_rng(0)
+    while True:
+        with tf.GradientTape() as tape:
+            vectors = words(strided(world, rng.integers(50, size=(BATCH, 4)), 0))
+            loss = tf.reduce_mean(tf.sin(vectors + places(tf.range(4)) if positions else vectors))
+        variables = words.weights + places.weights
+        optimizer.apply(tape.gradient(loss, variables), variables)
+
+
+def test_sparse_gradients_pass(verify):
+    assert largest_difference(verify(lookups, positions=False)) < 1e-5
+
+
+def test_lookup_that_adam_squares_by_rank_is_named(verify):
+    result = verify(lookups, positions=True)
+    assert "the squared gradient of places/embeddings" in result.lines[0]
+    assert "a lookup that all examples share" in result.lines[1]
+
+
+@pytest.mark.parametrize("eager", [True, slow(False)])
+def test_second_optimizer_of_a_loop_is_compared_too(verify, eager):
+    def script(world):
+        models, optimizers = [network(), network()], [keras.optimizers.Adam(), keras.optimizers.Adam()]
+        state = dict(zip("abcd", models + optimizers, strict=True))
+        loop = hvdtrain.Loop(examples(), state=state, batch_size=BATCH, steps=100, verbose=0)
+
+        @loop.step(eager=eager)
+        def train(batch):
+            for model, optimizer, loss in zip(models, optimizers, (squared, summed), strict=True):
+                with tf.GradientTape() as tape:
+                    value = loss(batch.data[1], model(batch.data[0]))
+                optimizer.apply(tape.gradient(value, model.trainable_weights), model.trainable_weights)
+
+        for batch in loop:
+            train(batch)
+
+    assert "Likely cause: a sum where a mean belongs" in str(verify(script))
+
+
+def test_finished_run_is_neither_resumed_nor_touched(verify, job_of, tmp_path):
+    folder = tmp_path / "my run"
+
+    def script(world):
+        callbacks = [
+            keras.callbacks.ModelCheckpoint(folder / "models" / "{epoch}.keras"),
+            keras.callbacks.CSVLogger(folder / "log.csv"),
+            keras.callbacks.TensorBoard(log_dir=folder / "events"),
+            keras.callbacks.BackupAndRestore(folder / "backup", delete_checkpoint=False),
+        ]
+        model = fit(world, epochs=2, steps_per_epoch=1, run_dir=folder, callbacks=callbacks).model
+        hvdtrain.on_chief(model.save, folder / "last.keras")
+        loaded = keras.saving.load_model(folder / "last.keras")
+        assert np.array_equal(loaded.get_weights()[0], model.get_weights()[0])
+
+    def contents():
+        return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+
+    job_of(1).run(script)
+    before = contents()
+    assert str(verify(script)).startswith("OK: 2 ranks match one rank over 2 steps")
+    assert contents() == before
+
+
+def test_script_that_takes_no_step_is_an_error(verify):
+    with pytest.raises(hvdtrain.InputError, match="ended without a step"):
+        verify(lambda world: network())
+
+
+def test_sketch_keeps_lengths_and_adds_up_slices():
+    rng = np.random.default_rng(0)
+    slices = sketch.Slices(rng.normal(size=(300, 70)), rng.integers(200, size=300))
+    dense = np.zeros((200, 70))
+    np.add.at(dense, slices.rows, slices.values)
+    np.testing.assert_allclose(sketch.of(slices), sketch.of(dense), atol=1e-9)
+    assert np.linalg.norm(sketch.of(dense)) == pytest.approx(np.linalg.norm(dense), rel=0.1)
