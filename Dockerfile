@@ -31,6 +31,7 @@ FROM system AS user
 # A container may forbid one process to read another's memory, which Open MPI otherwise tries first.
 ENV PATH=/opt/hvdtrain/bin:$PATH \
     TF_ENABLE_ONEDNN_OPTS=1 \
+    GLIBC_TUNABLES=glibc.malloc.hugetlb=1 \
     OMPI_MCA_mpi_yield_when_idle=1 \
     OMPI_MCA_btl_vader_single_copy_mechanism=none
 USER trainer

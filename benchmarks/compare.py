@@ -1,97 +1,84 @@
-"""Time the MNIST network's step on two ranks, in interleaved rounds. Run it on a quiet machine."""
+"""Time hvdtrain and its peers on two ranks, in interleaved turns. Run it on a quiet machine."""
 
 import argparse
-import importlib.metadata
-import json
-import os
+import dataclasses
+import functools
 import statistics
 import subprocess
 import sys
-from dataclasses import dataclass, field
+import tempfile
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks.stopwatch import MARK, PER_RANK, TIMED, WARM_UP
+from benchmarks import contenders, referee
+from benchmarks.contenders import OURS
+from benchmarks.referee import Contender
+from benchmarks.turns import Heat
 
-RANKS = 2
-ROOT = Path(__file__).parents[1]
-PEER = ROOT / ".venv-peer"
-TWO_SETTINGS = {"TF_ENABLE_ONEDNN_OPTS": "1", "OMPI_MCA_mpi_yield_when_idle": "1"}
-BUILD_STOCK = """
-from hvdtrain.runtime import horovod_build, horovod_patches
-horovod_patches.PATCHES = horovod_patches.TO_BUILD
-horovod_build.setup(force=True)
-"""
-
-
-@dataclass(frozen=True)
-class Contender:
-    name: str
-    command: list[str]
-    variables: dict[str, str] = field(default_factory=dict)
-
-    def milliseconds(self) -> tuple[float, float]:
-        """A step's, on the slower rank: over the whole run, and in its quickest stretch."""
-        inherited = {name: value for name, value in os.environ.items() if name not in TWO_SETTINGS}
-        result = subprocess.run(
-            self.command, cwd=ROOT, env=inherited | self.variables, capture_output=True, text=True, timeout=900
-        )
-        reports = [json.loads(line.partition(MARK)[2]) for line in result.stdout.splitlines() if MARK in line]
-        if result.returncode or len(reports) != RANKS:
-            raise SystemExit(f"{self.name} failed:\n{result.stdout}{result.stderr}")
-        if len({report["weights"] for report in reports}) > 1:
-            raise SystemExit(f"the replicas of {self.name} ended with different weights")
-        return max(report["ms"] for report in reports), max(report["quickest"] for report in reports)
+# From the least memory to the most, since a process keeps what it once had.
+HEATS = {
+    "mnist-64": Heat("mnist", 64, steps=10),
+    "mnist-512": Heat("mnist", 512, steps=2),
+    "deep": Heat("deep", 256, steps=10),
+    "embedding": Heat("embedding", 512, steps=10),
+    "resnet50": Heat("resnet50", 4, steps=1),
+}
+# All in a field are in memory at once, so there are several. Each has hvdtrain to compare with.
+FIELDS: dict[str, tuple[Callable[[], list[Contender]], list[str]]] = {
+    "tuned": (contenders.tuned, list(HEATS)),
+    "untuned": (contenders.untuned, list(HEATS)),
+    "keras": (functools.partial(contenders.against_keras, 2), ["mnist-64"]),
+    "one-rank": (functools.partial(contenders.against_keras, 1), ["mnist-64"]),
+}
 
 
-def contenders() -> list[Contender]:
-    ours = [sys.executable, "-m", "hvdtrain", "run", "-np", str(RANKS), "python", "-m", "benchmarks.ours"]
-    stock = [str(PEER / "bin/horovodrun"), "-np", str(RANKS), "python", "-m", "benchmarks.stock_horovod"]
-    peer = {"PATH": f"{PEER / 'bin'}{os.pathsep}{os.environ['PATH']}", "TF_USE_LEGACY_KERAS": "1"}
-    return [
-        Contender("the limit: our step, Horovod never started", [*ours, "limit"]),
-        Contender("hvdtrain.Loop, as in `hvdtrain mnist`", [*ours, "loop"]),
-        Contender("hvdtrain.fit", [*ours, "fit"]),
-        Contender("stock Horovod, the two settings, pinned", [*stock, "pinned"], peer | TWO_SETTINGS),
-        Contender("stock Horovod, the two settings", stock, peer | TWO_SETTINGS),
-        Contender("stock Horovod, as it comes", stock, peer),
-    ]
+def _spread(values: Sequence[float], digits: int) -> str:
+    low, median, high = statistics.quantiles(values, method="inclusive")
+    return f"{median:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
 
 
-def prepare_peer() -> None:
-    """An environment with tf-keras. hvdtrain is in it only to get Horovod to compile."""
-    if (PEER / "ready").exists():
+def run_field(name: str, models: Sequence[str], turns: int) -> None:
+    field, heats = FIELDS[name]
+    if not (heats := [heat for heat in heats if heat in models]):
         return
-    release = ".".join(importlib.metadata.version("tensorflow").split(".")[:2])
-    subprocess.run([sys.executable, "-m", "venv", PEER], check=True)
-    subprocess.run([PEER / "bin/pip", "install", "--quiet", "--editable", ROOT, f"tf-keras=={release}.*"], check=True)
-    subprocess.run([PEER / "bin/python", "-c", BUILD_STOCK], check=True)
-    (PEER / "ready").touch()
+    with referee.started(field(), contenders.bare_environment()) as runners:
+        for heat in heats:
+            times = referee.race(runners, dataclasses.replace(HEATS[heat], turns=1 + turns))
+            print(f"\n| {heat}, {name} | ms a step | times hvdtrain's step |\n| --- | --- | --- |")
+            for contender, own in times.items():
+                ratios = [theirs / ours for theirs, ours in zip(own, times[OURS], strict=True)]
+                print(f"| {contender} | {_spread(own, 1)} | {_spread(ratios, 2)} |", flush=True)
+
+
+def seconds_to_first_step() -> float:
+    """From the command to its first record."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "hvdtrain", "mnist", "-np", "2", "--batch-size", "128", "--steps", "1"]
+        records, started = Path(folder) / "metrics.jsonl", time.monotonic()
+        with subprocess.Popen([*command, "--run-dir", folder], stdout=subprocess.DEVNULL) as job:
+            while not (records.exists() and records.stat().st_size):
+                if job.poll():
+                    raise SystemExit("hvdtrain mnist failed")
+                time.sleep(0.05)
+            return time.monotonic() - started
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
-    prepare_peer()
-    entrants = contenders()
-    times: dict[str, list[tuple[float, float]]] = {contender.name: [] for contender in entrants}
-    for number in range(rounds):
-        # Each round starts one further on, so that nobody always follows the same neighbour.
-        for contender in entrants[number % len(entrants) :] + entrants[: number % len(entrants)]:
-            times[contender.name].append(contender.milliseconds())
-            print(f"round {number + 1}: {contender.name}: {times[contender.name][-1][0]:.1f} ms", file=sys.stderr)
-    print(f"{RANKS} ranks, {PER_RANK} examples each; {rounds} rounds of {TIMED} steps\n")
-    print(f"| step | median ms | range | of the limit | quickest {WARM_UP} steps, ms | of the limit |")
-    print("| --- " * 6 + "|")
-    limit = times[entrants[0].name]
-    for name, own in times.items():
-        whole = [run[0] for run in own]
-        median, quickest = statistics.median(whole), min(run[1] for run in own)
-        print(
-            f"| {name} | {median:.1f} | {min(whole):.1f} to {max(whole):.1f} "
-            f"| {statistics.median(run[0] for run in limit) / median:.0%} "
-            f"| {quickest:.1f} | {min(run[1] for run in limit) / quickest:.0%} |"
-        )
+    parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument("--models", nargs="+", choices=HEATS, default=list(HEATS))
+    parser.add_argument("--fields", nargs="+", choices=[*FIELDS, "start"], default=[*FIELDS, "start"])
+    asked = parser.parse_args()
+    if asked.turns < 2:
+        parser.error("a spread needs two turns or more")
+    contenders.prepare_peers()
+    print(f"Medians and quartiles of {asked.turns} turns. A ratio compares the turns of one round.")
+    for field in asked.fields:
+        if field == "start":
+            print(f"\nSeconds to the first step: {_spread([seconds_to_first_step() for _ in range(3)], 1)}")
+        else:
+            run_field(field, asked.models, asked.turns)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 import hvdtrain
-from benchmarks.stopwatch import PER_RANK, digits
+from hvdtrain.tools.bench.subjects import SUBJECTS
 
 STEPS, CHECKPOINT_EVERY = 1500, 300
 
@@ -33,10 +33,13 @@ def main(run_dir: str) -> None:
     from hvdtrain.workloads.mnist import train
 
     checks, waits, writes = timed(Checkpointer, "check"), timed(Checkpointer, "save"), timed(RunFolder, "save")
-    model, batch_size = train.compiled_model(1e-3), PER_RANK * world.size
+    model, batch_size = train.compiled_model(1e-3), SUBJECTS["mnist"].per_rank * world.size
     state = {"model": model, "optimizer": model.optimizer}
     output: dict[str, Any] = {"run_dir": run_dir, "checkpoint_every": CHECKPOINT_EVERY, "verbose": 0}
-    loop = hvdtrain.Loop(digits(100 * batch_size), state=state, batch_size=batch_size, steps=STEPS, **output)
+    pixels, labels = SUBJECTS["mnist"].examples(100 * batch_size)
+    loop = hvdtrain.Loop(
+        ((255 * pixels).astype("uint8"), labels), state=state, batch_size=batch_size, steps=STEPS, **output
+    )
     step, started = loop.step(train.step_for(model)), time.perf_counter()
     for batch in loop:
         step(batch)

@@ -13,6 +13,7 @@ echo "Job $id, attempt $((restarts + 1)), $(date -Is)"
 
 # TensorFlow and MPI read these as they load, which may be before hvdtrain.init.
 export TF_ENABLE_ONEDNN_OPTS=${TF_ENABLE_ONEDNN_OPTS:-1}
+export GLIBC_TUNABLES=${GLIBC_TUNABLES:-glibc.malloc.hugetlb=1}
 export OMPI_MCA_mpi_yield_when_idle=${OMPI_MCA_mpi_yield_when_idle:-1}
 
 # The ranks get the same signals, and this shell must outlast their checkpoint.

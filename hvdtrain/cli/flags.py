@@ -55,6 +55,10 @@ def rank_count(text: str) -> int:
     return int(text)
 
 
+def rank_counts(text: str) -> list[int]:
+    return [rank_count(word) for word in text.replace(",", " ").split() or [text]]
+
+
 def add_settings(parser: Parser, settings: type[Settings]) -> None:
     hints = typing.get_type_hints(settings)
     for field in dataclasses.fields(settings):

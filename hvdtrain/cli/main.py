@@ -10,6 +10,7 @@ from hvdtrain.cli import flags, workloads
 from hvdtrain.runtime import environment, horovod_build, hosts, launch, mpi_start
 from hvdtrain.runtime.errors import Explained, InputError, one_line
 from hvdtrain.runtime.watch import guard
+from hvdtrain.tools.bench.settings import BenchSettings
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,8 +38,7 @@ def _parser() -> flags.Parser:
 
     run = command("run", "start a Python script, or a command, on several ranks", handler=_run)
     run.flag("-np", dest="ranks", type=flags.rank_count, metavar="N", help="the number of ranks (default: all slots)")
-    run.flag("-H", "--hosts", metavar="LIST", help="hosts and their slots, as in node1:4,node2:4")
-    run.flag("--hostfile", type=flags.path, metavar="PATH", help="a file with a line such as `node1 slots=4` for each")
+    _add_hosts(run)
     run.flag("--dry-run", action="store_true", help="print the mpirun command, and start nothing")
     run.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
 
@@ -49,6 +49,13 @@ def _parser() -> flags.Parser:
     verify.flag("--timeout", type=float, default=600, metavar="X", help="seconds for a step (default: %(default)s)")
     verify.flag("--verbose", action="store_true", help="show what the script prints")
     verify.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
+
+    bench = command("bench", "time a model on several numbers of ranks", handler=_bench)
+    bench.flag(
+        "-np", dest="ranks", type=flags.rank_counts, metavar="LIST", help="as in 1,2,4 (default: 1,2 or by slots)"
+    )
+    _add_hosts(bench)
+    flags.add_settings(bench, BenchSettings)
 
     doctor = command("doctor", "check this machine, or under a launcher the whole job", handler=_doctor)
     doctor.flag("--json", action="store_true", help="print one JSON object, for scripts")
@@ -66,13 +73,23 @@ def _parser() -> flags.Parser:
     return parser
 
 
+def _add_hosts(job: flags.Parser) -> None:
+    job.flag("-H", "--hosts", metavar="LIST", help="hosts and their slots, as in node1:4,node2:4")
+    job.flag("--hostfile", type=flags.path, metavar="PATH", help="a file with a line such as `node1 slots=4` for each")
+
+
+def _slots(arguments: argparse.Namespace) -> hosts.Hosts:
+    if arguments.hosts is not None and arguments.hostfile:
+        raise InputError("both -H and --hostfile were given; choose one")
+    if arguments.hosts is not None:
+        return hosts.from_list(arguments.hosts)
+    return hosts.from_file(arguments.hostfile) if arguments.hostfile else {}
+
+
 def _run(arguments: argparse.Namespace) -> None:
     if environment.launch() is not None:
         raise InputError("this process is already a rank of a job; start the script with python, not hvdtrain run")
-    if arguments.hosts is not None and arguments.hostfile:
-        raise InputError("both -H and --hostfile were given; choose one")
-    slots = hosts.from_file(arguments.hostfile) if arguments.hostfile else {}
-    slots = slots if arguments.hosts is None else hosts.from_list(arguments.hosts)
+    slots = _slots(arguments)
     program = launch.program_of(_program(arguments))
     ranks = hosts.rank_count(arguments.ranks, slots)
     if not arguments.dry_run:
@@ -91,6 +108,19 @@ def _verify(arguments: argparse.Namespace) -> None:
     script = Script(_program(arguments), arguments.seed, arguments.timeout, arguments.verbose)
     if not verify(script, ranks=arguments.ranks, steps=arguments.steps):
         sys.exit(1)
+
+
+def _bench(arguments: argparse.Namespace) -> None:
+    if environment.launch() is not None:
+        raise InputError("hvdtrain bench starts its own jobs; run it outside the launcher")
+    settings, slots = flags.read_settings(arguments, BenchSettings), _slots(arguments)
+    most = sum(slots.values()) or 2
+    counts = arguments.ranks or [*(2**power for power in range(most.bit_length())), most]
+    hosts.rank_count(max(counts), slots)
+
+    from hvdtrain.tools.bench.command import bench
+
+    bench(settings, counts, slots)
 
 
 def _doctor(arguments: argparse.Namespace) -> None:

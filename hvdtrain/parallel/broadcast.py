@@ -59,10 +59,9 @@ def overwrite(variables: Sequence[Any], root: int = 0) -> None:
     sizes = [math.prod(variable.shape) for variable in variables]
     with Exchange("broadcast") as exchange:
         for bucket in buckets.fill(zip(range(len(variables)), wire, sizes, strict=True), _BUCKET_BYTES):
-            flat = [tf.cast(tf.reshape(_stored(variables[i]), [-1]), wire[i]) for i in bucket]
-            received = exchange.broadcast(tf.concat(flat, 0), root)
-            for i, piece in zip(bucket, tf.split(received, [sizes[i] for i in bucket]), strict=True):
-                variables[i].assign(tf.reshape(tf.cast(piece, variables[i].dtype), variables[i].shape))
+            received = exchange.broadcast(buckets.join([tf.cast(_stored(variables[i]), wire[i]) for i in bucket]), root)
+            for i, piece in zip(bucket, buckets.split(received, [variables[i].shape for i in bucket]), strict=True):
+                variables[i].assign(tf.cast(piece, variables[i].dtype))
 
 
 def _stored(variable: Any) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """Grouping tensors into messages."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
@@ -21,3 +22,14 @@ def fill(entries: Iterable[tuple[int, tf.DType, int]], limit: int) -> list[list[
         bucket.append(index)
         filling[dtype] = bucket, used + size
     return buckets
+
+
+def join(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """One message for tensors of one type. A tensor on its own is not copied."""
+    return tensors[0] if len(tensors) == 1 else tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)
+
+
+def split(joined: tf.Tensor, shapes: Sequence[Sequence[int]]) -> list[tf.Tensor]:
+    """The tensors that `join` was given."""
+    pieces = [joined] if len(shapes) == 1 else tf.split(joined, [math.prod(shape) for shape in shapes])
+    return [tf.reshape(piece, shape) for piece, shape in zip(pieces, shapes, strict=True)]

@@ -1,7 +1,6 @@
 """Keeping metrics global: after every step, each rank's states count every rank's examples."""
 
 import contextlib
-import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.parallel import batch_slice, collectives
+from hvdtrain.parallel import batch_slice, buckets, collectives
 from hvdtrain.parallel.patching import replaced
 from hvdtrain.parallel.variables import variables_of
 
@@ -152,10 +151,9 @@ def _running_states(metric: Any) -> list[tuple[Any, tf.Tensor]]:
 def _summed(tensors: list[tf.Tensor], counts: tf.Tensor) -> list[tf.Tensor]:
     if not tensors:
         return []
-    flat = tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)
+    flat = tf.reshape(buckets.join(tensors), [-1])
     total = collectives.total(tf.where(counts, flat, tf.zeros_like(flat)), f"metrics_{flat.shape[0]}")
-    pieces = tf.split(total, [math.prod(tensor.shape) for tensor in tensors])
-    return [tf.reshape(piece, tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
+    return buckets.split(total, [tensor.shape for tensor in tensors])
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from hvdtrain.parallel import batch_slice, buckets, compression, crossing, sparse
+from hvdtrain.parallel import batch_slice, buckets, compression, crossing, fused_update, sparse
 from hvdtrain.parallel.collectives import Exchange
 from hvdtrain.parallel.gradient_plan import Form, Planner
 from hvdtrain.runtime import world
@@ -21,8 +21,9 @@ from hvdtrain.runtime.errors import InputError
 
 AnyOptimizer = TypeVar("AnyOptimizer")
 Apply = Callable[[list[Any], Any], None]
+Scale = float | tf.Tensor
 
-_BUCKET_BYTES = 4 * 2**20
+BUCKET_BYTES = 4 * 2**20
 _COMPRESSIONS = ("none", "fp16")
 
 _thread = threading.local()
@@ -153,8 +154,9 @@ class Distributor:
         weighted = self._was_weighted(keys)
         grads, forms = self._planner.conform(grads, variables, keys)
         if any(forms):
-            sums, divisor = self._sum(grads, forms, variables, weight, weighted=weighted)
-            self._update(plain, sums, divisor / self._headroom() if weighted else divisor, variables)
+            compiled = self._compiles(grads, variables)
+            sums, scale = self._sum(grads, forms, variables, weight, weighted=weighted, divide=not compiled)
+            self._update(plain, sums, scale, variables, compiled=compiled)
         return None
 
     def _was_weighted(self, keys: tuple[int, ...]) -> bool:
@@ -182,9 +184,9 @@ class Distributor:
         return variables
 
     def _sum(
-        self, grads: list[Any], forms: list[Form], variables: list[Any], weight: Any, *, weighted: bool
-    ) -> tuple[list[Any], tf.Tensor]:
-        """The weighted sums over ranks, and the total weight."""
+        self, grads: list[Any], forms: list[Form], variables: list[Any], weight: Any, *, weighted: bool, divide: bool
+    ) -> tuple[list[Any], Scale]:
+        """The weighted sums over ranks, and what they must still be multiplied by: nothing, if asked to `divide`."""
         size = world.current().size
         if weight is not None:
             weight = tf.reshape(tf.cast(weight, tf.float32), [])
@@ -197,35 +199,42 @@ class Distributor:
         dense = [(i, _wire_type(grads[i]), math.prod(shapes[i])) for i in order if _is_dense(grads[i])]
         sums = list(grads)
         with Exchange(f"gradients_{zlib.crc32(repr(shapes).encode()):08x}") as exchange:
-            divisor = tf.constant(float(size)) if weight is None else exchange.sum([weight])[0]
-            for bucket in buckets.fill(dense, _BUCKET_BYTES):
-                sent = _weighted([tf.cast(grads[i], _wire_type(grads[i])) for i in bucket], factor)
-                halve = self.compression == "fp16" and size > 1
-                received = compression.sum_as_float16(exchange, sent) if halve else exchange.sum(sent)
-                for i, total in zip(bucket, received, strict=True):
+            scale = 1 / size if weight is None else tf.math.reciprocal_no_nan(exchange.sum([weight])[0])
+            scale *= self._headroom() if weighted else 1
+            now, later = (scale, 1.0) if divide else (1.0, scale)
+            for bucket in buckets.fill(dense, BUCKET_BYTES if size > 1 else 0):
+                own = [tf.cast(grads[i], _wire_type(grads[i])) for i in bucket]
+                if self.compression == "fp16" and size > 1:
+                    totals = [_scaled(t, now) for t in compression.sum_as_float16(exchange, _weighted(own, factor))]
+                else:
+                    joined = exchange.sum(_weighted([buckets.join(own)], factor))[0]
+                    totals = buckets.split(_scaled(joined, now), [shapes[i] for i in bucket])
+                for i, total in zip(bucket, totals, strict=True):
                     sums[i] = total
             for i, grad in enumerate(grads):
                 if isinstance(grad, tf.IndexedSlices):
-                    sums[i] = _gather_slices(exchange, grad, factor, shared=forms[i] is Form.SHARED and size > 1)
-        return sums, divisor
+                    sums[i] = _gather_slices(exchange, grad, factor, now, shared=forms[i] is Form.SHARED and size > 1)
+        return sums, later
 
-    def _update(self, plain: Apply, sums: list[Any], divisor: tf.Tensor, variables: list[Any]) -> None:
-        def update(sums: list[Any], divisor: tf.Tensor) -> None:
-            scale = tf.math.reciprocal_no_nan(divisor)
-            means = [_scaled(total, scale, v.dtype) for total, v in zip(sums, variables, strict=True)]
+    def _update(self, plain: Apply, sums: list[Any], scale: Scale, variables: list[Any], *, compiled: bool) -> None:
+        def update(sums: list[Any], scale: Scale) -> None:
+            means = [
+                None if t is None else tf.cast(_scaled(t, scale), v.dtype) for t, v in zip(sums, variables, strict=True)
+            ]
             with _averaged(has_none=any(mean is None for mean in means)):
                 plain(means, variables)
 
-        if self._compiles(sums, variables):
-            # XLA fuses the division and the optimizer's arithmetic into one pass over each variable.
-            tf.function(update, jit_compile=True, autograph=False)(sums, divisor)
+        if compiled:
+            # XLA fuses the division and the optimizer's arithmetic.
+            tf.function(update, jit_compile=True, autograph=False)(sums, scale)
         else:
-            update(sums, divisor)
+            with fused_update.kernels(self._optimizer, may_compile=self.may_compile):
+                update(sums, scale)
 
-    def _compiles(self, sums: list[Any], variables: list[Any]) -> bool:
-        if tf.executing_eagerly() or not self.may_compile:
+    def _compiles(self, grads: list[Any], variables: list[Any]) -> bool:
+        if tf.executing_eagerly() or not self.may_compile or fused_update.prefers_kernels(self._optimizer, variables):
             return False
-        if any(isinstance(total, tf.IndexedSlices) for total in sums):
+        if any(isinstance(grad, tf.IndexedSlices) for grad in grads):
             return False
         # XLA may lack an operation that someone else's code uses.
         parts = list(parts_of(self._optimizer))
@@ -289,18 +298,17 @@ def _weighted(tensors: list[tf.Tensor], factor: tf.Tensor | None) -> list[tf.Ten
 
 
 def _gather_slices(
-    exchange: Exchange, grad: tf.IndexedSlices, factor: tf.Tensor | None, *, shared: bool
+    exchange: Exchange, grad: tf.IndexedSlices, factor: tf.Tensor | None, scale: Scale, *, shared: bool
 ) -> tf.IndexedSlices:
+    """Each rank scales its own slices, which are fewer than everyone's."""
     values, rows = tf.cast(grad.values, _wire_type(grad.values)), grad.indices
     if factor is not None:
         kept = tf.where(tf.equal(factor, 0.0), 0, tf.shape(rows)[0])
-        values, rows = values[:kept] * tf.cast(factor, values.dtype), rows[:kept]
-    return tf.IndexedSlices(*sparse.gather(exchange, values, rows, shared=shared), grad.dense_shape)
+        values, rows, scale = values[:kept], rows[:kept], tf.cast(factor, tf.float64) * tf.cast(scale, tf.float64)
+    return tf.IndexedSlices(*sparse.gather(exchange, _scaled(values, scale), rows, shared=shared), grad.dense_shape)
 
 
-def _scaled(total: Any, scale: tf.Tensor, dtype: Any) -> Any:
-    if total is None:
-        return None
-    if isinstance(total, tf.IndexedSlices):
-        return tf.IndexedSlices(_scaled(total.values, scale, dtype), total.indices, total.dense_shape)
-    return tf.cast(total * tf.cast(scale, total.dtype), dtype)
+def _scaled(total: Any, scale: Scale) -> Any:
+    if isinstance(scale, float):
+        return total if scale == 1 else total * scale
+    return total * tf.cast(scale, total.dtype)

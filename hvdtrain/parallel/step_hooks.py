@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
-from hvdtrain.parallel import batch_slice, crossing, lookups, optimizer, randomness
+from hvdtrain.parallel import batch_slice, crossing, optimizer, quick_layers, randomness
 from hvdtrain.parallel.batch_slice import StepNotes
 from hvdtrain.parallel.loss_terms import LossTerms
 from hvdtrain.parallel.patching import replaced
@@ -28,7 +28,7 @@ def step_context(terms: LossTerms | None) -> Iterator[StepNotes]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(batch_slice.inside_step(notes))
         stack.enter_context(randomness.keyed())
-        stack.enter_context(lookups.in_place())
+        stack.enter_context(quick_layers.in_use())
         if terms:
             stack.enter_context(terms.rescaled())
             for kind in _APPLIERS:

@@ -20,6 +20,8 @@ _DEFAULTS = {
     "TF_ENABLE_ONEDNN_OPTS": "1",
     # Otherwise Horovod's background thread spins inside MPI, on the core that should be training.
     _YIELD: "1",
+    # Huge pages for the heap halve the time in which MPI copies gradients. It counts only in a new process.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     "TF_CPP_MIN_LOG_LEVEL": "2",
     # Each of our buckets travels alone, so that a run repeats bit for bit.
     "HOROVOD_DISABLE_GROUP_FUSION": "1",
@@ -72,8 +74,16 @@ def in_allocation() -> bool:
 
 def allocated_cpus(variables: Mapping[str, str] = os.environ) -> int:
     """The fewest CPUs that Slurm gave the job on any node, from a list such as `72(x2),36`; 0 if not known."""
-    counts = re.sub(r"\(x\d+\)", "", variables.get("SLURM_JOB_CPUS_PER_NODE", ""))
-    return min(map(int, re.findall(r"\d+", counts)), default=0)
+    return min(_per_node(variables.get("SLURM_JOB_CPUS_PER_NODE", "")), default=0)
+
+
+def allocated_slots(variables: Mapping[str, str] = os.environ) -> int:
+    """The most ranks that Slurm lets the job start on one node; 0 if not known."""
+    return max(_per_node(variables.get("SLURM_TASKS_PER_NODE", "")), default=0)
+
+
+def _per_node(counts: str) -> list[int]:
+    return [int(count) for count in re.findall(r"\d+", re.sub(r"\(x\d+\)", "", counts))]
 
 
 def listed_gpus(variables: Mapping[str, str] = os.environ) -> list[str]:

@@ -86,10 +86,7 @@ PATCHES: tuple[Patch, ...] = (
     # Otherwise TensorFlow may fold, merge or prune a collective on one rank, and the others wait for ever.
     *(
         Patch("horovod/tensorflow/mpi_ops.cc", f'REGISTER_OP("{name}")', f'REGISTER_OP("{name}").SetIsStateful()')
-        for name in (
-            *("HorovodAllreduce", "HorovodGroupedAllreduce", "HorovodAllgather", "HorovodBroadcast"),
-            "HorovodReducescatter",
-        )
+        for name in ("HorovodAllreduce", "HorovodGroupedAllreduce", "HorovodAllgather", "HorovodBroadcast")
     ),
     # A gradient that nothing else holds is summed where it lies. MPI would first copy it, at 3% of a step.
     Patch(

@@ -46,6 +46,7 @@ def fit(
     checkpoint_every: int | None = None,
     keep_checkpoints: int = KEPT_CHECKPOINTS,
     micro_batch_size: int | None = None,
+    profile: bool = False,
 ) -> Any:
     """Train as `keras.Model.fit` would in one process, and return its `History`. Every rank must call.
 
@@ -58,6 +59,7 @@ def fit(
         keep_checkpoints: How many of the newest stay on disk.
         micro_batch_size: The most examples that a rank runs through the model at a time. It bounds memory. The
             result is exact unless batch norm trains, or a layer changes itself. A resumed run may have another.
+        profile: Write a TensorBoard trace and a Horovod timeline of ten steps into `run_dir`.
 
     Raises:
         SystemExit: With status 75, after SIGTERM, SIGUSR1 or SIGUSR2 and a checkpoint.
@@ -65,7 +67,7 @@ def fit(
     require_compiled(model, "fit")
     inputs.require_count("micro_batch_size", micro_batch_size)
     plan = Plan(epochs=epochs, steps_per_epoch=steps_per_epoch)
-    output = Output(run_dir, checkpoint_every, keep_checkpoints, verbose)
+    output = Output(run_dir, checkpoint_every, keep_checkpoints, verbose, profile=profile)
     data = keras_data(x, y, sample_weight)
     trained, held_out = inputs.split(validation_split) if validation_split and validation_data is None else (None, None)
     # Keras's "batch" shuffles within each batch, which changes nothing that is computed.

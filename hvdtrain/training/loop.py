@@ -59,6 +59,7 @@ class Loop:
         config: The settings that define the run, for `config.json`. Resuming with others is refused.
         verbose: 0 prints nothing, 1 progress and records, 2 only records.
         shown: The names of the values that progress shows. By default, those that end in `loss`.
+        profile: Write a TensorBoard trace and a Horovod timeline of ten steps into `run_dir`.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Loop:
         config: Mapping[str, Any] | None = None,
         verbose: int = 1,
         shown: Sequence[str] = (),
+        profile: bool = False,
     ) -> None:
         if (epochs is None) == (steps is None):
             raise InputError("a Loop needs its length; give either epochs or steps")
@@ -91,7 +93,7 @@ class Loop:
                 DistributedOptimizer(thing)
         self._state = dict(state)
         self._plan = Plan(epochs=epochs, steps=steps, stop_at=stop_at, require_finite=require_finite)
-        self._output = Output(run_dir, checkpoint_every, keep_checkpoints, verbose, config or {}, tuple(shown))
+        self._output = Output(run_dir, checkpoint_every, keep_checkpoints, verbose, config or {}, tuple(shown), profile)
         self._feed = Reading(batch_size, bool(shuffle) and not sampler, training=True, sampler=sampler).feed(x)
         self._steps: list[Step] = []
         self._run: Run | None = None

@@ -21,6 +21,7 @@ class Output:
     verbose: int | str
     config: Mapping[str, Any] = field(default_factory=dict)
     shown: tuple[str, ...] = ()
+    profile: bool = False
 
     def __post_init__(self) -> None:
         require_count("checkpoint_every", self.checkpoint_every)
@@ -29,3 +30,5 @@ class Output:
         require_count("keep_checkpoints", self.keep_checkpoints)
         if self.checkpoint_every is not None and self.run_dir is None:
             raise InputError("checkpoint_every was given without a run_dir; name a folder for the checkpoints")
+        if self.profile and self.run_dir is None:
+            raise InputError("profile was given without a run_dir; name a folder for the profile")

@@ -22,6 +22,7 @@ from hvdtrain.training.checkpointer import Checkpointer
 from hvdtrain.training.feed import Feed
 from hvdtrain.training.finite_losses import FiniteLosses
 from hvdtrain.training.output import Output
+from hvdtrain.training.profile import Profile
 from hvdtrain.training.progress import Progress, describe
 from hvdtrain.training.records import Records, plain
 from hvdtrain.training.reporter import Reporter
@@ -56,6 +57,7 @@ class Run:
         self._data = plain(feed.description | {"steps_per_epoch": plan.steps_per_epoch})
         self._settings = plain(output.config)
         self._reporter = Reporter()
+        self._profile: Profile | None = None
         self._stopped = self._checkpoint_wanted = False
         self._is_sound = True
         self.extras: Callable[[], Checkpoint] = lambda: Checkpoint({}, {})
@@ -84,6 +86,8 @@ class Run:
         with self._cleanup:
             self._reporter.close()
             self._supply.close()
+            if self._profile:
+                self._profile.close()
 
     @property
     def statistics(self) -> LocalStatistics:
@@ -169,6 +173,7 @@ class Run:
             settings = {"seed": place.seed, "ranks": place.size, **self._length(), **self._data}
             self._folder.begin(settings | {"settings": self._settings})
             records = Records(self._folder.path / run_folder.RECORDS, self.position.step)
+            self._profile = Profile(self._folder.path) if output.profile else None
         if output.verbose:
             last_step = self._plan.last_step(self._feed, self.position)
             progress = Progress(self.position.step, last_step, output.shown, follows_steps=output.verbose != 2)
@@ -185,6 +190,8 @@ class Run:
             if batch.epoch != epoch:
                 begin_epoch(epoch := batch.epoch)
             self._reporter.begin(batch)
+            if self._profile:
+                self._profile.begin_step(batch.step)
             yield batch
             if self._folder:
                 self._folder.require_held()

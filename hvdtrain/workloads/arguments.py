@@ -14,7 +14,7 @@ FORMAT = 1
 FILE = "args.json"
 
 # They belong to one call, not to the run.
-_PASSING = ("run_dir", "steps", "resume")
+_PASSING = ("run_dir", "steps", "resume", "profile")
 
 
 def begins_run(run_dir: Path, workload: str) -> bool:

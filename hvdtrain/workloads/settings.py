@@ -50,6 +50,7 @@ class TrainingSettings(Settings):
     steps: int | None = setting(None, "stop after this step; a later call with a larger value continues", least=1)
     checkpoint_every: int | None = setting(None, "steps between checkpoints (default: ten minutes)", least=1)
     keep_checkpoints: int = setting(3, "how many of the newest checkpoints stay on disk", least=1)
+    profile: bool = setting(False, "write a TensorBoard trace and a Horovod timeline of ten steps")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,4 +64,5 @@ class TrainingSettings(Settings):
             "checkpoint_every": self.checkpoint_every,
             "keep_checkpoints": self.keep_checkpoints,
             "require_finite": True,
+            "profile": self.profile,
         }

@@ -10,7 +10,7 @@ import hvdtrain
 from hvdtrain.runtime import environment
 
 _STALL_SECONDS = 60
-_LARGE = 2**22
+LARGE_BYTES = 2**24
 _TRIES = 15
 
 
@@ -28,8 +28,12 @@ def measure() -> Allreduce:
     # The report has what `init` would warn of.
     with warnings.catch_warnings(action="ignore"):
         world = hvdtrain.init(0)
+    return timed(world)
+
+
+def timed(world: Any) -> Allreduce:
     correct, small, large = zip(*world.comm.allgather(_try(world)), strict=True)
-    return Allreduce(all(correct), max(small), 4 * _LARGE / max(large))
+    return Allreduce(all(correct), max(small), LARGE_BYTES / max(large))
 
 
 def _try(world: Any) -> tuple[bool, float, float]:
@@ -40,7 +44,7 @@ def _try(world: Any) -> tuple[bool, float, float]:
 
     total = tf.function(lambda tensor: collectives.total(tensor, "doctor"), autograph=False)
     correct, medians = True, []
-    for length in (1, _LARGE):
+    for length in (1, LARGE_BYTES // 4):
         # Whole numbers, so that the sum is exact in any order.
         pattern = np.arange(1, length + 1, dtype=np.float32) % 7
         with tf.device(world.device):

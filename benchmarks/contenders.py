@@ -1,0 +1,79 @@
+"""Who is timed, how each is started, and the environment that the peers live in."""
+
+import importlib.metadata
+import os
+import socket
+import subprocess
+import sys
+
+from benchmarks.referee import ROOT, Contender
+from hvdtrain.runtime import environment, launch
+
+PEER = ROOT / ".venv-peer"
+TORCH = "torch==2.13.0"
+# Ours that matter to speed. The others would change what stock Horovod does, or concern its logs.
+SETTINGS = ("TF_ENABLE_ONEDNN_OPTS", "OMPI_MCA_mpi_yield_when_idle", "GLIBC_TUNABLES")
+OURS = "hvdtrain"
+
+_BUILD_STOCK = """
+from hvdtrain.runtime import horovod_build, horovod_patches
+horovod_patches.PATCHES = horovod_patches.TO_BUILD
+horovod_build.setup(force=True)
+"""
+
+
+def prepare_peers() -> None:
+    """An environment with tf-keras and PyTorch. hvdtrain is in it to get Horovod to compile, and for the models."""
+    if (PEER / "ready").exists() and (PEER / "ready").read_text() == TORCH:
+        return
+    release = ".".join(importlib.metadata.version("tensorflow").split(".")[:2])
+    subprocess.run([sys.executable, "-m", "venv", PEER], check=True)
+    wanted = ["--editable", str(ROOT), f"tf-keras=={release}.*", TORCH]
+    subprocess.run([PEER / "bin/pip", "install", "--quiet", *wanted], check=True)
+    subprocess.run([PEER / "bin/python", "-c", _BUILD_STOCK], check=True)
+    (PEER / "ready").write_text(TORCH)
+
+
+def bare_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in SETTINGS}
+
+
+def _contender(
+    name: str, module: str, *words: str, is_peer: bool = False, tuned: bool = True, ranks: int = 2, **variables: str
+) -> Contender:
+    defaults = environment.missing_defaults({})
+    variables |= {key: defaults[key] for key in SETTINGS if tuned}
+    program = [str(PEER / "bin/python") if is_peer else sys.executable, "-m", f"benchmarks.{module}", *words]
+    if is_peer:
+        variables |= {"TF_USE_LEGACY_KERAS": "1", "PYTHONPATH": str(ROOT)}
+    # All get the flags that horovodrun passes to mpirun.
+    command = launch.command(ranks, program) if ranks > 1 else program
+    return Contender(name, command, variables, ranks, exchanges="limit" not in words and module != "plain_keras")
+
+
+def _workers() -> str:
+    with socket.create_server(("localhost", 0)) as one, socket.create_server(("localhost", 0)) as other:
+        return ",".join(f"localhost:{server.getsockname()[1]}" for server in (one, other))
+
+
+def tuned() -> list[Contender]:
+    return [
+        _contender(OURS, "ours"),
+        _contender("the limit", "ours", "limit"),
+        _contender("stock Horovod, our settings", "stock_horovod", "pinned", is_peer=True),
+        _contender("multi-worker, our settings", "multi_worker", "pinned", is_peer=True, WORKERS=_workers()),
+        _contender("PyTorch DDP", "torch_ddp", is_peer=True, GLOO_SOCKET_IFNAME="lo"),
+        _contender("PyTorch's limit", "torch_ddp", "limit", is_peer=True),
+    ]
+
+
+def untuned() -> list[Contender]:
+    return [
+        _contender(OURS, "ours"),
+        _contender("stock Horovod, as it comes", "stock_horovod", is_peer=True, tuned=False),
+        _contender("multi-worker, as it comes", "multi_worker", is_peer=True, tuned=False, WORKERS=_workers()),
+    ]
+
+
+def against_keras(ranks: int) -> list[Contender]:
+    return [_contender(OURS, "ours", ranks=ranks), _contender("plain Keras fit", "plain_keras", ranks=ranks)]

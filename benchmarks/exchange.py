@@ -1,0 +1,116 @@
+"""Ways to get from the MNIST network's gradients to its new weights: hvdtrain run -np 2 python -m benchmarks.exchange
+
+It times the exchange and Adam's update of the largest variable, whole and sharded, and measures fp16's error.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import hvdtrain
+from hvdtrain.tools.bench.subjects import SUBJECTS, loss_from
+
+world = hvdtrain.init(0)
+
+import keras  # noqa: E402
+import tensorflow as tf  # noqa: E402
+from horovod.tensorflow import mpi_ops  # noqa: E402
+
+from hvdtrain.parallel import compression  # noqa: E402
+from hvdtrain.parallel.collectives import Exchange, total  # noqa: E402
+
+ROUNDS = 60
+Update = Callable[[tf.Tensor], object]
+
+
+def whole(variable: Any, compression: str | None = None) -> Update:
+    optimizer = hvdtrain.DistributedOptimizer(keras.optimizers.Adam(), compression=compression)
+    return lambda gradient: optimizer.apply([gradient], [variable])
+
+
+def sharded(variable: Any, scatter: Callable[[tf.Tensor], tf.Tensor]) -> Update:
+    """`scatter` gives this rank's rows of the gradient: summed, or from each rank in turn."""
+    rows = variable.shape[0] // world.size
+    piece, optimizer = keras.Variable(variable[world.rank * rows : (world.rank + 1) * rows]), keras.optimizers.Adam()
+    optimizer.build([piece])
+
+    @tf.function(jit_compile=True)
+    def update(received: tf.Tensor) -> None:
+        parts = tf.split(received, received.shape[0] // rows)
+        optimizer.apply([tf.add_n(parts) / world.size], [piece])
+
+    def step(gradient: tf.Tensor) -> None:
+        update(scatter(gradient))
+        variable.assign(tf.reshape(mpi_ops.allgather(piece.value), variable.shape))
+
+    return step
+
+
+def by_reducescatter(gradient: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(mpi_ops._reducescatter(gradient), [gradient.shape[0] // world.size, -1])
+
+
+def by_alltoall(gradient: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(mpi_ops.alltoall(gradient), gradient.shape)
+
+
+def time_updates(gradient: tf.Tensor) -> None:
+    def traced(update: Update) -> Callable[[], object]:
+        # The product stands for the backward pass, whose result nothing else holds.
+        function = tf.function(lambda factor: update(gradient * factor), autograph=False)
+        return lambda: function(tf.constant(1.0))
+
+    def variable() -> Any:
+        return keras.Variable(tf.zeros_like(gradient))
+
+    ways = {
+        "allreduce, whole update": traced(whole(variable())),
+        "the same with fp16": traced(whole(variable(), "fp16")),
+        "reducescatter, update of a part, allgather": traced(sharded(variable(), by_reducescatter)),
+        "alltoall, update of a part, allgather": traced(sharded(variable(), by_alltoall)),
+    }
+    times: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(ROUNDS):
+        for name, way in ways.items():
+            world.comm.barrier()
+            started = time.perf_counter()
+            way()
+            times[name].append(1000 * max(world.comm.allgather(time.perf_counter() - started)))
+    for name, own in times.items():
+        hvdtrain.on_chief(print, "{}: {:.1f} ms ({:.1f} to {:.1f})".format(name, *np.percentile(own, [50, 25, 75])))
+
+
+def measure_fp16(gradients: list[tf.Tensor]) -> None:
+    def error(found: tf.Tensor, exact: tf.Tensor) -> float:
+        found, exact = tf.cast(found, tf.float64), tf.cast(exact, tf.float64)
+        return float(tf.norm(found - exact) / tf.norm(exact))
+
+    for factor in (1e-6, 1.0, 1e8):
+        own = [gradient * factor for gradient in gradients]
+        exact = [total(gradient, "exact") for gradient in own]
+        with Exchange("ours") as exchange:
+            ours = compression.sum_as_float16(exchange, own)
+        bare = [total(tf.cast(gradient, tf.float16), "bare") for gradient in own]
+        for name, sums in (("ours", ours), ("a bare cast", bare)):
+            lost = statistics.fmean(
+                float(np.mean(np.asarray(s)[np.asarray(e) != 0] == 0)) for s, e in zip(sums, exact, strict=True)
+            )
+            worst = np.max(list(map(error, sums, exact)))
+            hvdtrain.on_chief(print, f"gradients times {factor:g}, {name}: error {worst:.1e}, {lost:.3%} flushed")
+
+
+def main() -> None:
+    subject = SUBJECTS["mnist"]
+    model, (images, labels) = subject.build(keras), subject.examples(subject.per_rank, seed=world.rank)
+    with tf.GradientTape() as tape:
+        loss = loss_from(keras)(labels, model(images))
+    gradients = tape.gradient(loss, model.trainable_weights)
+    time_updates(max(gradients, key=tf.size))
+    measure_fp16(gradients)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""One rank of one of the jobs that `hvdtrain bench` starts. Its argument is a JSON object."""
+
+import json
+import os
+import sys
+import warnings
+
+import hvdtrain
+from hvdtrain.runtime import cores
+from hvdtrain.tools.bench.settings import BenchSettings
+
+MARK = "hvdtrain-bench "
+
+
+def main(task: str) -> None:
+    asked = json.loads(task)
+    here, most_here = asked["on_a_host"]
+    # A rank of a small job gets no more cores than one of the largest, or the jobs could not be compared.
+    allowed = cores.allowed()
+    if here < most_here:
+        os.sched_setaffinity(0, allowed[: here * max(cores.usable_count() // most_here, 1)])
+    world = hvdtrain.init(0)
+
+    from hvdtrain.tools.bench import timing
+
+    warnings.filterwarnings("ignore", "batch norm")
+    found = timing.measure(BenchSettings(**asked["settings"]), asked["most_ranks"])
+    if world.is_chief:
+        print(MARK + json.dumps(found), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,109 @@
+"""Timing a step, and the links between the ranks. Every rank must call each function."""
+
+import dataclasses
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.parallel.loss_terms import LossTerms
+from hvdtrain.parallel.metric_states import MetricStates
+from hvdtrain.parallel.patching import replaced
+from hvdtrain.runtime import world
+from hvdtrain.tools.bench import trainee
+from hvdtrain.tools.bench.ring import Link
+from hvdtrain.tools.bench.settings import BenchSettings
+from hvdtrain.tools.bench.trainee import Trainee
+from hvdtrain.tools.doctor import allreduce
+from hvdtrain.training.batch import Batch
+from hvdtrain.training.loop import Loop
+from hvdtrain.training.step import Step
+
+_TURNS = 5
+_POOL = 256
+_HOPS = 200
+
+
+def measure(settings: BenchSettings, most_ranks: int) -> dict[str, Any]:
+    """Each kind of scaling on this job's ranks, and what the projection needs."""
+    place, joint, apart = world.current(), trainee.build(settings), trainee.build(settings)
+    per_rank = settings.per_rank or joint.per_rank
+    sizes = {"weak": per_rank * place.size, "strong": settings.batch_size or per_rank * most_ranks}
+    sizes = {scaling: size for scaling, size in sizes.items() if settings.scaling in (scaling, "both")}
+    steps = {size: _split(joint, apart, size, settings.seconds) for size in sorted(set(sizes.values()))}
+    found: dict[str, Any] = {"device": place.device, "cases": {scaling: steps[n] for scaling, n in sizes.items()}}
+    if place.size == most_ranks > 1 and "weak" in sizes:
+        found |= {"link": dataclasses.asdict(link()), "traffic": dataclasses.asdict(apart.traffic(per_rank))}
+    return found
+
+
+def _split(joint: Trainee, apart: Trainee, size: int, seconds: float) -> dict[str, Any]:
+    """Turns of real steps alternate with turns in which a second copy of the model trains, and exchanges nothing."""
+    comm, pool = world.current().comm, min(size, _POOL)
+    loop = Loop(
+        joint.examples(pool),
+        state={"model": joint.model, "optimizer": joint.optimizer},
+        sampler=lambda _, rng: rng.integers(pool, size=size),
+        steps=sys.maxsize,
+        verbose=0,
+    )
+    together, batches = loop.step(joint.step), iter(loop)
+    alone = _without_exchange(apart, next(batches))
+    _turn(batches, alone, 1), _turn(batches, together, 1)
+    count = max(1, round(seconds / (2 * _TURNS * max(comm.allgather(sum(_turn(batches, together, 1)))))))
+    turns = [(*_turn(batches, together, count), _turn(batches, alone, count)[1]) for _ in range(_TURNS)]
+    loop.stop()
+    next(batches, None)
+    reading, stepping, computing = np.array(comm.allgather(turns)).transpose(2, 0, 1)
+    steps = (reading + stepping).max(axis=0)
+    step, read = float(np.median(steps)), float(np.median(reading.mean(axis=0)))
+    # Noise can make the turns without an exchange the slower ones.
+    compute = min(float(np.median(computing.mean(axis=0))), step - read)
+    return {
+        "batch_size": size,
+        "step_seconds": step,
+        "step_range": [float(steps.min()), float(steps.max())],
+        "input_seconds": read,
+        "compute_seconds": compute,
+        "waiting_seconds": max(step - read - compute, 0.0),
+    }
+
+
+def _without_exchange(apart: Trainee, sample: Batch) -> Callable[[Batch], object]:
+    def as_whole(batch: Batch) -> Batch:
+        rows = max(batch.count, 1)
+        return dataclasses.replace(batch, _slice=batch._slice._replace(start=0, examples=rows, size=rows))
+
+    step = Step(apart.step, metrics=MetricStates(list), terms=LossTerms(uniform=True), autograph=True)
+    with replaced(world, "_world", dataclasses.replace(world.current(), size=1)):
+        step.trace(as_whole(sample))
+    return lambda batch: step(as_whole(batch))
+
+
+def _turn(batches: Iterator[Batch], step: Callable[[Batch], object], count: int) -> tuple[float, float]:
+    """The mean seconds until the loop gives a batch, and of the step on it."""
+    world.current().comm.barrier()
+    reading, started = 0.0, time.perf_counter()
+    for _ in range(count):
+        asked = time.perf_counter()
+        batch = next(batches)
+        reading += time.perf_counter() - asked
+        step(batch)
+        tf.test.experimental.sync_devices()
+    return reading / count, (time.perf_counter() - started - reading) / count
+
+
+def link() -> Link:
+    place, number = world.current(), np.zeros(1)
+    hops = []
+    for _ in range(_HOPS):
+        started = time.perf_counter()
+        place.comm.Sendrecv_replace(number, (place.rank + 1) % place.size, source=(place.rank - 1) % place.size)
+        hops.append(time.perf_counter() - started)
+    sums = allreduce.timed(place)
+    hop, large = max(place.comm.allgather(statistics.median(hops))), allreduce.LARGE_BYTES / sums.bytes_per_second
+    return Link.fitted(place.size, hop, sums.latency_seconds, large, allreduce.LARGE_BYTES)

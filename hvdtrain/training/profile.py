@@ -1,0 +1,63 @@
+"""A Horovod timeline and a TensorBoard trace of a few steps, as the chief sees them."""
+
+from pathlib import Path
+
+import tensorflow as tf
+from horovod.tensorflow import mpi_ops
+
+from hvdtrain.runtime import notices, world
+
+TIMELINE = "timeline.json"
+
+_STEPS = 10
+
+
+class Profile:
+    """Of the steps that follow the first, which compiles. Not collective."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._begun = 0
+        self._step: tf.profiler.experimental.Trace | None = None
+
+    def begin_step(self, step: int) -> None:
+        self._begun += 1
+        if self._begun == 2:
+            self._start(step)
+        elif self._begun == 2 + _STEPS:
+            self._stop()
+        elif self._step:
+            self._step.__exit__(None, None, None)
+            self._mark(step)
+
+    def _start(self, step: int) -> None:
+        try:
+            tf.profiler.experimental.start(str(self._folder))
+        except tf.errors.OpError as error:
+            return notices.warn(f"no profile is written ({error.message}); run one profiler at a time")
+        if world.current().size > 1:
+            mpi_ops._basics.start_timeline(str(self._folder / TIMELINE))
+        return self._mark(step)
+
+    def _mark(self, step: int) -> None:
+        self._step = tf.profiler.experimental.Trace("train", step_num=step, _r=1)
+        self._step.__enter__()
+
+    def _stop(self) -> None:
+        if self._step is None:
+            return
+        self._step.__exit__(None, None, None)
+        self._step, timeline = None, ""
+        if world.current().size > 1:
+            mpi_ops._basics.stop_timeline()
+            timeline = f", and Horovod's timeline to {self._folder / TIMELINE}"
+        try:
+            tf.profiler.experimental.stop()
+        except tf.errors.OpError as error:
+            return notices.warn(f"cannot write the profile ({error.message}); training goes on without it")
+        return notices.say(f"Wrote TensorBoard's trace to {self._folder / 'plugins' / 'profile'}{timeline}")
+
+    def close(self) -> None:
+        if self._begun < 2:
+            notices.warn("no profile is written, since it begins with the second step; take more steps")
+        self._stop()
