@@ -22,7 +22,7 @@ HEATS = {
     "mnist-512": Heat("mnist", 512, steps=2),
     "deep": Heat("deep", 256, steps=10),
     "embedding": Heat("embedding", 512, steps=10),
-    "resnet50": Heat("resnet50", 4, steps=1),
+    "resnet50": Heat("resnet50", 4, steps=2),
 }
 # All in a field are in memory at once, so there are several. Each has hvdtrain to compare with.
 FIELDS: dict[str, tuple[Callable[[], list[Contender]], list[str]]] = {
