@@ -54,10 +54,10 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
     def _build_as_root(self) -> None:
         """A root that has loaded a model has variables that the others would make only in their first step."""
         model, optimizer = self.model, self.model.optimizer
-        own = model.get_build_config(), optimizer is not None and optimizer.built
+        own = keras.saving.serialize_keras_object(model.get_build_config()), optimizer is not None and optimizer.built
         config, has_state = control.share("the broadcast callback", own, arguments.root(self.root_rank))
         if config and not model.built:
-            model.build_from_config(config)
+            model.build_from_config(keras.saving.deserialize_keras_object(config))
         if has_state and model.built and not optimizer.built:
             optimizer.build(model.trainable_variables)
 
