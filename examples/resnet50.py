@@ -22,6 +22,7 @@ parser.add_argument("--batch-size", type=int, default=256, help="over all ranks"
 parser.add_argument("--epochs", type=int, default=90)
 parser.add_argument("--warmup-epochs", type=int, default=5)
 parser.add_argument("--precision", default="mixed_float16", choices=["mixed_float16", "mixed_bfloat16", "float32"])
+parser.add_argument("--local-batch-norm", action="store_true", help="quicker, but the result depends on the ranks")
 parser.add_argument("--run-dir", default="runs/resnet50")
 settings = parser.parse_args()
 
@@ -65,6 +66,12 @@ images = keras.Input((settings.image_size, settings.image_size, 3), dtype="uint8
 features = keras.applications.ResNet50(include_top=False, weights=None, pooling="avg")
 logits = keras.layers.Dense(settings.classes, dtype="float32")(features(keras.layers.Rescaling(1 / 64, -2)(images)))
 model = keras.Model(images, logits)
+if not settings.local_batch_norm:
+    hvdtrain.sync_batch_norm(model)
+# Each residual block starts as the identity (Goyal et al. 2017).
+for layer in features.layers:
+    if layer.name.endswith("_3_bn"):
+        layer.gamma.assign(tf.zeros_like(layer.gamma))
 
 # The rate grows with the global batch, whatever the number of ranks, and starts from zero (Goyal et al. 2017).
 steps_per_epoch = math.ceil(len(train) / settings.batch_size)

@@ -24,14 +24,18 @@ def test_custom_loop_example_learns(tmp_path):
     assert last_record("custom_loop", tmp_path)["sample_mean"] == pytest.approx(2.0, abs=0.5)
 
 
-@pytest.mark.long
-def test_resnet50_example_trains_from_shards_in_mixed_precision(tmp_path):
+def resnet50_options(tmp_path):
     images, labels = (digits.arrays()[key][::25] for key in ("x_train", "y_train"))
     pictures = (tf.io.encode_jpeg(image[: 20 + i % 8, :, None]).numpy() for i, image in enumerate(images))
     pairs = zip(pictures, labels.tolist(), strict=True)
     records = [shards.example({"image/encoded": picture, "image/class/label": label}) for picture, label in pairs]
     pattern = shards.write(tmp_path / "shards", records, [7, 5, 4])
-    options = ["--train", pattern, "--validation", pattern.with_name("train-2"), "--classes", 10, "--image-size", 32]
+    return ["--train", pattern, "--validation", pattern.with_name("train-2"), "--classes", 10, "--image-size", 32]
+
+
+@pytest.mark.long
+def test_resnet50_example_trains_from_shards_in_mixed_precision(tmp_path):
+    options = resnet50_options(tmp_path)
     command = [*processes.HVDTRAIN, "run", "-np", 2, processes.ROOT / "examples/resnet50.py", *options]
     processes.succeed([*command, "--batch-size", 16, "--epochs", 2], cwd=tmp_path, XDG_CACHE_HOME=tmp_path, timeout=400)
     first, last = lines(tmp_path / "runs/resnet50")
@@ -40,3 +44,15 @@ def test_resnet50_example_trains_from_shards_in_mixed_precision(tmp_path):
     assert model.layers[2].layers[2].compute_dtype == "float16"
     rate = model.optimizer._learning_rate
     assert [float(rate(step)) for step in range(3)] == pytest.approx([0, 0.1 * 16 / 256, 0], abs=1e-7)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("path", sorted(processes.ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_example_passes_verify_and_writes_nothing(tmp_path, path):
+    options = [*resnet50_options(tmp_path), "--batch-size", 16] if path.stem == "resnet50" else []
+    (folder := tmp_path / "work").mkdir()
+    command = [*processes.HVDTRAIN, "verify", "-np", 2, path, *options]
+    printed = processes.succeed(command, cwd=folder, XDG_CACHE_HOME=tmp_path, timeout=900).stdout
+    print(printed)
+    assert "OK: 2 ranks match one rank over 3 steps" in printed
+    assert not list(folder.iterdir())

@@ -278,6 +278,51 @@ def test_steps_that_overflow_are_passed_over(verify, plain):
     assert result.lines[-1].startswith("Updates that were not finite")
 
 
+def horovod_fit(world, **options):
+    import hvdtrain.compat as hvd
+
+    hvd.init()
+    keras.utils.set_random_seed(hvd.rank())
+    model, (x, y) = network(hvd.SyncBatchNormalization), examples()
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(), **options), "mse")
+    x, y, callbacks = (
+        x[world.rank :: world.size],
+        y[world.rank :: world.size],
+        [hvd.callbacks.BroadcastGlobalVariablesCallback(0)],
+    )
+    model.fit(x, y, batch_size=BATCH // world.size, epochs=100, shuffle=False, callbacks=callbacks, verbose=0)
+
+
+@pytest.mark.long
+def test_horovods_backward_passes_count_as_one_step(verify):
+    assert largest_difference(verify(horovod_fit, backward_passes_per_step=2)) < 1e-4
+
+
+@pytest.mark.long
+def test_horovods_sum_is_named(verify):
+    import hvdtrain.compat as hvd
+
+    assert "a sum where a mean belongs, since the gradients are 2 times" in str(verify(horovod_fit, op=hvd.Sum))
+
+
+@pytest.mark.parametrize(("layers", "passed"), [(12, True), (60, False)])
+def test_rounding_that_a_model_magnifies_is_measured(verify, layers, passed):
+    def chaos(name):
+        class Chaos(keras.Layer):
+            def call(self, x):
+                # As another order of summing would, this depends on the length of the batch.
+                x *= 1 + 2.0**-23 * (len(x) == BATCH)
+                for _ in range(layers):
+                    x = tf.sin(3 * x)
+                return x
+
+        return Chaos(name=name)
+
+    result = verify(tape_loop, middle=chaos)
+    assert result.passed == passed, result
+    assert "ounding alone moves this model's gradients by" in result.lines[-1], result
+
+
 def lookups(world, *, positions):
     words, places = keras.layers.Embedding(50, 3, name="words"), keras.layers.Embedding(4, 3, name="places")
     optimizer, rng = hvdtrain.DistributedOptimizer(keras.optimizers.Adam()), np.random.default_rng(0)
@@ -341,6 +386,22 @@ def test_finished_run_is_neither_resumed_nor_touched(verify, job_of, tmp_path):
     before = contents()
     assert str(verify(script)).startswith("OK: 2 ranks match one rank over 2 steps")
     assert contents() == before
+
+
+def test_tensorflows_checkpoints_and_summaries_are_sent_elsewhere(verify, tmp_path):
+    def script(world):
+        def begin(model):
+            hvdtrain.broadcast_variables(model)
+            if world.is_chief:
+                checkpoint = tf.train.Checkpoint(step=tf.Variable(0))
+                checkpoint.restore(checkpoint.save(f"{tmp_path}/mine/single")).assert_consumed()
+                tf.train.CheckpointManager(checkpoint, tmp_path / "mine", max_to_keep=1).save()
+                tf.summary.create_file_writer(f"{tmp_path}/mine").close()
+
+        tape_loop(world, begin=begin)
+
+    assert verify(script).passed
+    assert not (tmp_path / "mine").exists()
 
 
 def test_script_that_takes_no_step_is_an_error(verify):

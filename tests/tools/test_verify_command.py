@@ -110,6 +110,28 @@ def test_script_that_hangs_is_ended_and_leaves_nothing(tmp_path, signalled):
 
 
 @pytest.mark.long
+def test_graph_that_never_returns_is_compared_and_ended(tmp_path):
+    loop = """
+        import tensorflow as tf
+
+        model.optimizer.build(model.trainable_weights)
+
+        @tf.function
+        def train(batches):
+            for x, y in batches:
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_mean((model(x) - y) ** 2)
+                model.optimizer.apply(tape.gradient(loss, model.trainable_weights))
+
+        train(tf.data.Dataset.from_tensor_slices((x, y)).batch(8 // world.size).repeat())
+    """
+    script = processes.script(tmp_path, RIGHT.partition("model.fit")[0] + textwrap.dedent(loop))
+    with Job([*VERIFY, script], tmp_path) as job:
+        assert job.finish(timeout=240) == 0, job.output
+        assert "OK: 2 ranks match one rank over 3 steps" in job.output
+
+
+@pytest.mark.long
 def test_workload_passes_and_leaves_its_run_folder_alone(tmp_path):
     np.savez(tmp_path / "digits.npz", **digits.arrays())
     words = ["hvdtrain", "mnist", "--data", "digits.npz", "--batch-size", 32, "--run-dir", "mine"]

@@ -12,6 +12,8 @@ from hvdtrain.tools.verify.recording import Role, Sighting, Update
 
 _SHARD = "give each rank its own part of every batch, as in x[rank::size], or let hvdtrain.fit or Loop split it"
 _GATHER = "compute it on what hvdtrain.gather returns"
+# Rounding grows on the way back, so outputs do not need all the tolerance that gradients may.
+_ROUGHEST_ROWS = 2e-2
 
 UNSEEDED = Problem(
     "randomness that is not seeded, since two runs on one rank differ as well",
@@ -57,7 +59,10 @@ def plain_to_see(found: Difference, one: Update, ranks: Sequence[Sequence[Update
             f"the global batch grows with the ranks, from {sizes[0]} examples to {sizes[1]}",
             "to train as one rank does, divide the batch size by the number of ranks",
         )
-    return changed_rate(one, many) if found.part in (differences.UPDATED, differences.RATE) else None
+    if found.part in (differences.UPDATED, differences.RATE):
+        return changed_rate(one, many)
+    parting = evidence.first_parting(one, many, min(tolerance, _ROUGHEST_ROWS))
+    return _in_forward_pass(parting) if parting and parting.role is Role.BATCH_NORM else None
 
 
 def changed_rate(one: Update, many: Sequence[Update]) -> Problem | None:
@@ -89,6 +94,7 @@ def likely(found: Difference, one: Update, many: Sequence[Update], tolerance: fl
         )
     if problem := _sum_for_mean(one, many, tolerance):
         return problem
+    tolerance = min(tolerance, _ROUGHEST_ROWS)
     if parting := evidence.first_parting(one, many, tolerance):
         return _in_forward_pass(parting)
     if found.part == differences.STATE:

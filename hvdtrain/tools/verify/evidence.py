@@ -13,6 +13,7 @@ from hvdtrain.tools.verify.recording import Role, Sighting, Update
 _MOST_ROWS = 256
 # Rows are far apart unless they are the same, and a row's sketch is a rough one.
 _SLACK = 10
+_BATCH_NORM_TOLERANCE = 1e-5
 
 
 def _by_tensor(update: Update) -> dict[Any, Sighting]:
@@ -77,8 +78,10 @@ def first_parting(one: Update, many: Sequence[Update], tolerance: float) -> Sigh
     """The first tensor of the forward pass whose rows on the ranks are not those of the one rank."""
     for reference, parts in _pairs(one, many):
         rows = np.concatenate([part.rows for part in parts])
+        # Local statistics may be within 16-bit rounding of the global ones, and are wrong all the same.
+        limit = min(tolerance, _BATCH_NORM_TOLERANCE) if parts[0].role is Role.BATCH_NORM else tolerance
         if reference.role is not Role.SLOPE and not (
-            _are_among(rows, reference.rows, tolerance) and _are_among(reference.rows, rows, tolerance)
+            _are_among(rows, reference.rows, limit) and _are_among(reference.rows, rows, limit)
         ):
             return parts[0]
     return None

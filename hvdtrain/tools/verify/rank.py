@@ -17,7 +17,9 @@ def main(task: Task, seed: int, program: list[str]) -> None:
     rank = launch.rank if launch else 0
 
     def end(error: str | None = None) -> None:
-        recording.write(recording.ending_file(task.folder, rank), Ending(world.existing() is not None, error))
+        # What a script does about being stopped is no fault.
+        if not (path := recording.ending_file(task.folder, rank)).exists():
+            recording.write(path, Ending(world.existing() is not None, error))
 
     gc.disable()
     import keras
@@ -32,6 +34,8 @@ def main(task: Task, seed: int, program: list[str]) -> None:
     tf.config.experimental.enable_tensor_float_32_execution(False)
     # Until `init`, each rank has random numbers of its own, as in a real run. The chief's repeat from run to run.
     keras.utils.set_random_seed((seed + rank) % 2**32)
+    # Python makes `__file__` absolute too.
+    program = program if program[0] == "-m" else [str(Path(program[0]).absolute()), *program[1:]]
     plain = startup.start
 
     def start(given: int | None, *args: Any, **kwargs: Any) -> Any:

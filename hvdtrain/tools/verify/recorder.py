@@ -28,6 +28,8 @@ Gradient = np.ndarray | Slices
 
 # A loss scale that starts at 2**15 and halves at each is far below 1 by then.
 _MOST_OVERFLOWS = 30
+# A graph that makes this many updates beyond the last holds a whole loop, and may not return for hours.
+_MOST_SURPLUS = 10
 
 
 class _Enough(BaseException):
@@ -38,7 +40,7 @@ class _Enough(BaseException):
 def recorded(task: Task, on_end: Callable[[], object] = int) -> Iterator[None]:
     """Record the training in the block, and leave the block after `task.steps`. Every rank must call.
 
-    `on_end` is called as soon as the recording is complete, which a graph of many steps is slow to notice.
+    `on_end` is called once the recording is complete, also if the block cannot be left then.
     """
     passes = Passes(nudged=task.nudged)
     with contextlib.ExitStack() as stack:
@@ -57,7 +59,7 @@ def recorded(task: Task, on_end: Callable[[], object] = int) -> Iterator[None]:
             stack.enter_context(redirect.run_folders(task.folder))
 
         stack.enter_context(_once_joined(follow_hvdtrain))
-        stack.enter_context(redirect.keras_files(task.folder))
+        stack.enter_context(redirect.saved_files(task.folder))
         stack.enter_context(without_xla.for_python_calls())
         stack.enter_context(passes.watched())
         stack.enter_context(_Recorder(task, passes, on_end).installed())
@@ -90,6 +92,7 @@ class _Recorder:
         self._finite: collections.Counter[int] = collections.Counter()
         self._open: dict[int, tuple[int, Update]] = {}
         self._is_applying = self._is_over = False
+        self._surplus = 0
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -111,6 +114,7 @@ class _Recorder:
     def _stop_if_over(self) -> None:
         # Between two graphs no collective is under way, and every rank has come equally far.
         if self._is_over and threading.current_thread() is self._thread:
+            self._on_end()
             raise _Enough
 
     def _intercepted(self, kind: Any, name: str) -> contextlib.AbstractContextManager[None]:
@@ -167,7 +171,10 @@ class _Recorder:
         return list(map(_restored, received, grads, trained.values()))
 
     def _begin(self, optimizer: int, update: Update, own: list[Gradient]) -> list[Gradient]:
-        if self._has_enough(optimizer):
+        if self._has_enough(optimizer) or self._surplus >= _MOST_SURPLUS:
+            self._surplus += 1
+            if self._surplus == _MOST_SURPLUS:
+                self._on_end()
             return own
         index, applied = self._steps.total(), own
         shapes = [value.shape for value in update.gradients.values()]
@@ -191,8 +198,6 @@ class _Recorder:
         recording.write(recording.update_file(self._task.folder, world.current().rank, index), update)
         if self._has_enough(optimizer):
             self._is_over = True
-        if all(map(self._has_enough, self._steps)):
-            self._on_end()
 
     def _has_enough(self, optimizer: int) -> bool:
         finite = self._finite[optimizer]

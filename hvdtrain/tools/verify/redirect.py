@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from hvdtrain.parallel.patching import replaced
 
@@ -24,6 +25,10 @@ _WRITERS = (
     (keras.models, "save_model", "filepath"),
     (keras.saving, "save_model", "filepath"),
     (keras.saving, "save_weights", "filepath"),
+    (tf.train.Checkpoint, "save", "file_prefix"),
+    (tf.train.Checkpoint, "write", "file_prefix"),
+    (tf.train.CheckpointManager, "__init__", "directory"),
+    (tf.summary, "create_file_writer", "logdir"),
 )
 _READERS = (
     (keras.Model, "load_weights", "filepath"),
@@ -34,7 +39,7 @@ _READERS = (
 
 
 @contextlib.contextmanager
-def keras_files(folder: Path) -> Iterator[None]:
+def saved_files(folder: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for places, choose in ((_WRITERS, _for_writing), (_READERS, _for_reading)):
             for owner, name, argument in places:

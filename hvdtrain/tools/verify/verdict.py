@@ -114,7 +114,8 @@ class _Comparison:
 
     def _failure(self, found: Difference, problem: Problem) -> Verdict:
         lines = [self._heading(found), f"Likely cause: {problem.cause}", f"Fix: {problem.fix}"]
-        if (rate := causes.changed_rate(*self._updates_at(found))) and rate != problem:
+        rate = causes.changed_rate(*self._updates_at(found))
+        if rate and rate != problem and found.part != differences.STEPS:
             lines.append(f"Also: {rate}")
         return Verdict(False, lines)
 
