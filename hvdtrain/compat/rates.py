@@ -100,7 +100,7 @@ def _velocities(optimizer: Any) -> list[tf.Variable]:
 
     Keras's momentum is a float, which a traced step keeps. Scaling this state is the same as scaling that for a step.
     """
-    found = []
+    found: list[Any] = []
     for part in parts_of(optimizer):
         if isinstance(part, keras.optimizers.SGD | keras.optimizers.RMSprop):
             found += getattr(part, "momentums", None) or getattr(part, "_momentums", [])

@@ -4,6 +4,7 @@ import ast
 import enum
 import importlib.util
 import inspect
+import os
 import sys
 from pathlib import Path
 
@@ -111,7 +112,9 @@ def test_importing_leaves_tensorflow_for_init():
     assert "tensorflow" not in processes.succeed([sys.executable, "-c", f"{source}; print(*sys.modules)"]).stdout
 
 
-def test_built_queries_answer_before_init_and_rank_queries_do_not():
+def test_built_queries_answer_before_init_and_rank_queries_do_not(monkeypatch):
+    # They make the settings that `init` would, which other tests must not inherit.
+    monkeypatch.setattr(os, "environ", dict(os.environ))
     assert (hvd.mpi_built(), hvd.gloo_built(), hvd.rocm_built(), hvd.is_initialized()) == (True, False, False, False)
     for call in (hvd.rank, hvd.cross_size, lambda: hvd.allreduce(1.0), lambda: hvd.broadcast_object(1)):
         with pytest.raises(ValueError, match=r"call hvd.init\(\) first"):
