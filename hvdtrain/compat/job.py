@@ -1,5 +1,6 @@
 """`init`, and this process's place in the job."""
 
+import random
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,8 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     """
     if process_sets and (isinstance(process_sets, str) or any(one is not global_process_set for one in process_sets)):
         refusals.refuse("process sets", refusals.SUBGROUPS)
+    # The imports draw from Python's generator, which the script may have seeded already.
+    generator = random.getstate()
     joined = startup.start(None, as_horovod=True)
     if not _is_everyone(comm, joined):
         refusals.refuse("a comm other than all ranks in their order", refusals.SUBGROUPS)
@@ -26,6 +29,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     from hvdtrain.compat import idioms
 
     idioms.install()
+    random.setstate(generator)
     _joined.world = joined
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from hvdtrain.runtime import control, cores, environment, gpu_driver, placement, world
 from hvdtrain.runtime.errors import Problem, SetupError
@@ -93,14 +94,15 @@ def _take_gpu(gpu: Any, *, alone: bool) -> None:
 
 
 def _take_cores(share: Placement) -> None:
-    threading = tf.config.threading
-    chosen = threading.get_intra_op_parallelism_threads() or environment.sets_threads("INTRA")
+    # The public getters of these two sizes would start CUDA.
+    threading, pools = tf.config.threading, context.context()
+    chosen = pools._intra_op_parallelism_threads or environment.sets_threads("INTRA")
     if chosen:
         return
     # The pools cannot be resized once TensorFlow has run an operation. Pinning still keeps ranks apart.
     with contextlib.suppress(RuntimeError):
         threading.set_intra_op_parallelism_threads(share.threads)
-        if not (threading.get_inter_op_parallelism_threads() or environment.sets_threads("INTER")):
+        if not (pools._inter_op_parallelism_threads or environment.sets_threads("INTER")):
             threading.set_inter_op_parallelism_threads(share.threads)
     for thread in psutil.Process().threads():
         with contextlib.suppress(OSError):
