@@ -53,6 +53,5 @@ def test_example_passes_verify_and_writes_nothing(tmp_path, path):
     (folder := tmp_path / "work").mkdir()
     command = [*processes.HVDTRAIN, "verify", "-np", 2, path, *options]
     printed = processes.succeed(command, cwd=folder, XDG_CACHE_HOME=tmp_path, timeout=900).stdout
-    print(printed)
     assert "OK: 2 ranks match one rank over 3 steps" in printed
     assert not list(folder.iterdir())

@@ -140,9 +140,10 @@ FAULTS = {
     "unequal slices": ({"part": unequal}, GRADIENT, "the ranks give their examples unequal weights"),
     "mixing layer": ({"middle": centring}, GRADIENT, "middle gives other outputs for the same examples"),
 }
+RARER = ("sum over ranks", "momentum", "dropout", "other batches", "unequal slices", "mixing layer")
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", [slow(fault) if fault in RARER else fault for fault in FAULTS])
 def test_fault_is_named_with_its_step_and_variable(verify, fault):
     options, place, cause = FAULTS[fault]
     result = verify(tape_loop, **options)
@@ -152,7 +153,8 @@ def test_fault_is_named_with_its_step_and_variable(verify, fault):
     assert result.lines[2].startswith("Fix: ")
 
 
-@pytest.mark.parametrize("fault", ["no gather", *map(slow, ["unwrapped", "batch norm", "sum over examples"])])
+@pytest.mark.long
+@pytest.mark.parametrize("fault", ["no gather", "unwrapped", "batch norm", "sum over examples"])
 def test_fault_is_named_in_a_graph(verify, fault):
     options, _, cause = FAULTS[fault]
     assert f"Likely cause: {cause}" in str(verify(tape_loop, trace=tf.function, **options))
@@ -170,6 +172,7 @@ def test_difference_without_evidence_is_not_guessed_at(verify):
     assert result.lines[1].startswith("Cannot tell why"), result
 
 
+@pytest.mark.long
 def test_later_step_is_named(verify):
     def part(world, values, step):
         return (strided if step < 2 else own_half)(world, values, step)
@@ -224,6 +227,7 @@ def test_rounding_that_adam_magnifies_is_no_failure(verify, job_of):
     assert largest_difference(verify(tape_loop, begin=synchronise, **options)) < 1e-4
 
 
+@pytest.mark.long
 def test_compressed_gradients_pass_at_their_own_tolerance(verify):
     result = verify(tape_loop, wrap=functools.partial(hvdtrain.DistributedOptimizer, compression="fp16"))
     assert 1e-5 < largest_difference(result) < 1e-2
@@ -245,7 +249,7 @@ def fit(world, *, middle=None, dtype=None, scale=None, loss="mse", jit_compile="
     "options",
     [
         {"middle": functools.partial(keras.layers.Dropout, 0.5), "jit_compile": True},
-        {"plain": True},
+        slow({"plain": True}),
         slow({"plain": True, "jit_compile": True}),
         slow({"batch_size": 1}),
         slow({"batch_size": 7, "micro_batch_size": 2}),
@@ -270,7 +274,8 @@ def test_fault_is_named_in_fit(verify, options, cause):
     assert f"Likely cause: {cause}" in str(verify(fit, **options))
 
 
-@pytest.mark.parametrize("plain", [False, slow(True)])
+@pytest.mark.long
+@pytest.mark.parametrize("plain", [False, True])
 def test_steps_that_overflow_are_passed_over(verify, plain):
     result = verify(fit, dtype="mixed_float16", scale=2.0**22, plain=plain)
     assert result.passed, result
@@ -305,13 +310,14 @@ def test_horovods_sum_is_named(verify):
     assert "a sum where a mean belongs, since the gradients are 2 times" in str(verify(horovod_fit, op=hvd.Sum))
 
 
-@pytest.mark.parametrize(("layers", "passed"), [(12, True), (60, False)])
+@pytest.mark.long
+@pytest.mark.parametrize(("layers", "passed"), [(12, True), (40, False)])
 def test_rounding_that_a_model_magnifies_is_measured(verify, layers, passed):
     def chaos(name):
         class Chaos(keras.Layer):
             def call(self, x):
                 # As another order of summing would, this depends on the length of the batch.
-                x *= 1 + 2.0**-23 * (len(x) == BATCH)
+                x *= 1 + 2.0**-23 * (x.shape[0] == BATCH)
                 for _ in range(layers):
                     x = tf.sin(3 * x)
                 return x
@@ -338,13 +344,15 @@ def test_sparse_gradients_pass(verify):
     assert largest_difference(verify(lookups, positions=False)) < 1e-5
 
 
+@pytest.mark.long
 def test_lookup_that_adam_squares_by_rank_is_named(verify):
     result = verify(lookups, positions=True)
     assert "the squared gradient of places/embeddings" in result.lines[0]
     assert "a lookup that all examples share" in result.lines[1]
 
 
-@pytest.mark.parametrize("eager", [True, slow(False)])
+@pytest.mark.long
+@pytest.mark.parametrize("eager", [True, False])
 def test_second_optimizer_of_a_loop_is_compared_too(verify, eager):
     def script(world):
         models, optimizers = [network(), network()], [keras.optimizers.Adam(), keras.optimizers.Adam()]
@@ -364,14 +372,15 @@ def test_second_optimizer_of_a_loop_is_compared_too(verify, eager):
     assert "Likely cause: a sum where a mean belongs" in str(verify(script))
 
 
-def test_finished_run_is_neither_resumed_nor_touched(verify, job_of, tmp_path):
+@pytest.mark.parametrize("tensorboard", [False, slow(True)])
+def test_finished_run_is_neither_resumed_nor_touched(verify, job_of, tmp_path, tensorboard):
     folder = tmp_path / "my run"
 
     def script(world):
         callbacks = [
             keras.callbacks.ModelCheckpoint(folder / "models" / "{epoch}.keras"),
             keras.callbacks.CSVLogger(folder / "log.csv"),
-            keras.callbacks.TensorBoard(log_dir=folder / "events"),
+            *([keras.callbacks.TensorBoard(log_dir=folder / "events")] if tensorboard else []),
             keras.callbacks.BackupAndRestore(folder / "backup", delete_checkpoint=False),
         ]
         model = fit(world, epochs=2, steps_per_epoch=1, run_dir=folder, callbacks=callbacks).model
@@ -388,6 +397,7 @@ def test_finished_run_is_neither_resumed_nor_touched(verify, job_of, tmp_path):
     assert contents() == before
 
 
+@pytest.mark.long
 def test_tensorflows_checkpoints_and_summaries_are_sent_elsewhere(verify, tmp_path):
     def script(world):
         def begin(model):
