@@ -66,7 +66,7 @@ def test_the_benchmarks_mnist_network_is_the_workloads():
 
 
 def save_model(path):
-    inputs = {"tokens": keras.Input((3,), dtype="int32"), "numbers": keras.Input((5,))}
+    inputs = {"tokens": keras.Input((3,), dtype="int32", name="tokens"), "numbers": keras.Input((5,), name="numbers")}
     embedded = keras.layers.Flatten()(keras.layers.Embedding(50, 4)(inputs["tokens"]))
     model = keras.Model(inputs, keras.layers.Dense(2)(keras.layers.Concatenate()([embedded, inputs["numbers"]])))
     model.save(path)

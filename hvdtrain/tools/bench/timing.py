@@ -2,7 +2,6 @@
 
 import dataclasses
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -48,7 +47,7 @@ def _split(joint: Trainee, apart: Trainee, size: int, seconds: float) -> dict[st
         joint.examples(pool),
         state={"model": joint.model, "optimizer": joint.optimizer},
         sampler=lambda _, rng: rng.integers(pool, size=size),
-        steps=sys.maxsize,
+        steps=2**62,
         verbose=0,
     )
     together, batches = loop.step(joint.step), iter(loop)
