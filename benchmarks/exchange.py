@@ -3,8 +3,10 @@
 It times the exchange and Adam's update of the largest variable, whole and sharded, and measures fp16's error.
 """
 
+import functools
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -83,6 +85,13 @@ def time_updates(gradient: tf.Tensor) -> None:
         hvdtrain.on_chief(print, "{}: {:.1f} ms ({:.1f} to {:.1f})".format(name, *np.percentile(own, [50, 25, 75])))
 
 
+def time_small_sums() -> None:
+    """As in synchronised batch norm, each needs the result of the one before it."""
+    chain = tf.function(lambda x: functools.reduce(lambda y, n: total(y / 2, f"link_{n}"), range(50), x))
+    times = timeit.repeat(lambda: chain(tf.ones(192)), number=1, repeat=ROUNDS)
+    hvdtrain.on_chief(print, f"50 small sums in a row: {1000 * statistics.median(times):.1f} ms")
+
+
 def measure_fp16(gradients: list[tf.Tensor]) -> None:
     def error(found: tf.Tensor, exact: tf.Tensor) -> float:
         found, exact = tf.cast(found, tf.float64), tf.cast(exact, tf.float64)
@@ -109,6 +118,7 @@ def main() -> None:
         loss = loss_from(keras)(labels, model(images))
     gradients = tape.gradient(loss, model.trainable_weights)
     time_updates(max(gradients, key=tf.size))
+    time_small_sums()
     measure_fp16(gradients)
 
 

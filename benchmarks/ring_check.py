@@ -1,6 +1,7 @@
 """Check the projection of `hvdtrain bench` over slow links: fit it on two hosts, then run on up to four."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,27 +13,29 @@ from hvdtrain.tools.bench import ring
 RATE = "400mbit"
 # So few that computing is a small part of the step, since the hosts share this machine's cores.
 PER_RANK = 8
+RING = {"OMPI_MCA_coll_tuned_use_dynamic_rules": "1", "OMPI_MCA_coll_tuned_allreduce_algorithm": "ring"}
 
 
-def bench(ranks: int) -> dict[str, Any]:
+def bench(ranks: int, variables: dict[str, str]) -> dict[str, Any]:
     hosts = ",".join(f"h{number + 1}" for number in range(ranks))
     options = f"-np {ranks} -H {hosts} --scaling weak --per-rank {PER_RANK} --seconds 6"
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "hvdtrain", "bench", *options.split(), "--output", folder]
         links = [str(Path(__file__).with_name("slow_links.sh")), str(ranks), RATE]
-        subprocess.run([*links, *command], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([*links, *command], env=os.environ | variables, check=True, stdout=subprocess.DEVNULL)
         return dict(json.loads((Path(folder) / "bench.json").read_text()))
 
 
 def main() -> None:
-    reports = {ranks: bench(ranks) for ranks in (2, 3, 4)}
-    fitted = reports[2]["projection"]
-    link, traffic = ring.Link(**fitted["link"]), ring.Traffic(**fitted["traffic"])
-    print(f"Links of {RATE}, measured as {8 * link.bytes_per_second / 1e6:.0f}mbit\n")
-    print("| ranks | projected exchange, ms | measured waiting, ms |\n| --- | --- | --- |")
-    for ranks, report in reports.items():
-        projected, measured = link.seconds(traffic, ranks), report["weak"][0]["waiting_seconds"]
-        print(f"| {ranks} | {1000 * projected:.0f} | {1000 * measured:.0f} |")
+    for name, variables in (("Open MPI's ring", RING), ("Open MPI's own choice", {})):
+        reports = {ranks: bench(ranks, variables) for ranks in (2, 3, 4)}
+        fitted = reports[2]["projection"]
+        link, traffic = ring.Link(**fitted["link"]), ring.Traffic(**fitted["traffic"])
+        print(f"\n{name}, on links of {RATE} that measure {8 * link.bytes_per_second / 1e6:.0f}mbit\n")
+        print("| ranks | projected exchange, ms | measured waiting, ms |\n| --- | --- | --- |")
+        for ranks, report in reports.items():
+            projected, measured = link.seconds(traffic, ranks), report["weak"][0]["waiting_seconds"]
+            print(f"| {ranks} | {1000 * projected:.0f} | {1000 * measured:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

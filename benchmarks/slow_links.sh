@@ -28,7 +28,7 @@ link set wire up
 route add 192.0.2.254 dev wire
 route add default via 192.0.2.254
 SETUP
-    tc -netns "h$n" qdisc add dev wire root tbf rate "$rate" burst 128k latency 200ms
+    tc -netns "h$n" qdisc add dev wire root tbf rate "$rate" burst 128k latency 20ms
 done
 mount --bind /run/hosts /etc/hosts
 
