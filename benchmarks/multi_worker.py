@@ -10,9 +10,14 @@ from typing import Any
 
 import tensorflow as tf
 import tf_keras as keras
+from tensorflow.python.distribute.collective_all_reduce_strategy import (
+    CollectiveAllReduceExtended,
+    coordination_config_pb2,
+)
+from tensorflow.python.eager import context
 
 from benchmarks import tf_peer
-from benchmarks.turns import RANK, Heat, Turns, pin_tensorflow
+from benchmarks.turns import RANK, RANKS, Heat, Turns, pin_tensorflow
 from hvdtrain.tools.bench.subjects import loss_from
 
 
@@ -37,6 +42,12 @@ def main() -> None:
         pin_tensorflow(tf)
     cluster = {"worker": os.environ["WORKERS"].split(",")}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": RANK}})
+    # The strategy would take a worker that is suspended between its turns for dead.
+    jobs, day = [coordination_config_pb2.CoordinatedJob(name="worker", num_tasks=RANKS)], 86_400_000
+    context.context().configure_coordination_service(
+        "standalone", "/job:worker/replica:0/task:0", heartbeat_timeout_in_ms=day, coordinated_jobs=jobs
+    )
+    CollectiveAllReduceExtended._enable_check_health = False
     strategy, turns = tf.distribute.MultiWorkerMirroredStrategy(), Turns()
     for heat in turns.heats():
         train(heat, turns, strategy)

@@ -30,6 +30,7 @@ def train(heat: Heat, turns: Turns) -> None:
 
 
 def main() -> None:
+    assert hvd.__file__.startswith(sys.prefix), "another build of Horovod hides the stock one"
     hvd.init()
     if "pinned" in sys.argv:
         pin_tensorflow(tf)

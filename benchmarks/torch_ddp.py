@@ -1,4 +1,4 @@
-"""One rank of PyTorch's DistributedDataParallel on Gloo, set up as PyTorch's tuning guide advises.
+"""One rank of PyTorch's DistributedDataParallel on Gloo, with channels last, fused optimizers and pinned threads.
 
 With the argument `limit`, the processes exchange nothing.
 """

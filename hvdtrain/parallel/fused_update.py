@@ -66,21 +66,21 @@ def _update(optimizer: Any, may_compile: bool, grads: Sequence[Any], variables: 
         is_sparse = isinstance(grad, tf.IndexedSlices)
         if is_sparse and may_compile and math.prod(stored.shape) >= _LARGE:
             _compiled_for_slices(optimizer, grad, stored, rate)
-        elif is_sparse or stored.dtype != tf.float32:
+        elif is_sparse or stored.dtype != tf.float32 or rate.shape.rank != 0:
             optimizer.update_step(grad, stored, rate)
         else:
             kernel(tf.cast(grad, tf.float32), stored)
 
 
 def _sgd(optimizer: Any, rate: tf.Tensor) -> Kernel:
-    momentum = tf.cast(optimizer.momentum, tf.float32)
+    momentum, nesterov = tf.cast(optimizer.momentum, tf.float32), bool(optimizer.nesterov)
 
     def update(grad: tf.Tensor, variable: tf.Variable) -> object:
         if optimizer.momentum == 0:
             return tf.raw_ops.ResourceApplyGradientDescent(var=variable.handle, alpha=rate, delta=grad)
         velocity = optimizer.momentums[optimizer._get_variable_index(variable)].value.handle
         return tf.raw_ops.ResourceApplyKerasMomentum(
-            var=variable.handle, accum=velocity, lr=rate, grad=grad, momentum=momentum, use_nesterov=optimizer.nesterov
+            var=variable.handle, accum=velocity, lr=rate, grad=grad, momentum=momentum, use_nesterov=nesterov
         )
 
     return update

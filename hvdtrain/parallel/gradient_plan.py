@@ -79,10 +79,28 @@ def _convert(gradient: Any, variable: Any, form: Form) -> Any:
         return None
     shape = tuple(variable.shape)
     if form is Form.DENSE:
-        return tf.zeros(shape, variable.dtype) if gradient is None else tf.convert_to_tensor(gradient)
+        return (
+            tf.zeros(shape, variable.dtype) if gradient is None else _shaped(tf.convert_to_tensor(gradient), variable)
+        )
     if isinstance(gradient, tf.IndexedSlices):
         values, rows = gradient.values, tf.cast(gradient.indices, tf.int64)
     else:
         values = tf.zeros((0, *shape[1:]), variable.dtype) if gradient is None else gradient
         rows = tf.range(tf.shape(values, tf.int64)[0])
     return tf.IndexedSlices(values, rows, tf.constant(shape, tf.int64))
+
+
+def _shaped(gradient: tf.Tensor, variable: Any) -> tf.Tensor:
+    """In a bucket only the number of values would count, so one of another shape would be read as scrambled."""
+    shape = tuple(variable.shape)
+    if gradient.shape.is_fully_defined() and gradient.shape == shape:
+        return gradient
+    own = gradient.shape.as_list() if gradient.shape.rank else []
+    if len(own) > len(shape) or any(
+        n not in (None, 1, wanted) for n, wanted in zip(own[::-1], shape[::-1], strict=False)
+    ):
+        raise InputError(
+            f"{name_of(variable)} has shape {shape} and its gradient {gradient.shape}; "
+            "pass gradients and variables in the same order"
+        )
+    return tf.broadcast_to(gradient, tf.constant(shape, tf.int64, [len(shape)]))

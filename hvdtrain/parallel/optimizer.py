@@ -196,14 +196,14 @@ class Distributor:
         shapes = [tuple(variable.shape) for variable in variables]
         # The backward pass reaches the last layers first, so their buckets leave while it still runs.
         order = reversed(range(len(grads)))
-        dense = [(i, _wire_type(grads[i]), math.prod(shapes[i])) for i in order if _is_dense(grads[i])]
+        dense = [(i, wire_type(grads[i]), math.prod(shapes[i])) for i in order if _is_dense(grads[i])]
         sums = list(grads)
         with Exchange(f"gradients_{zlib.crc32(repr(shapes).encode()):08x}") as exchange:
             scale = 1 / size if weight is None else tf.math.reciprocal_no_nan(exchange.sum([weight])[0])
             scale *= self._headroom() if weighted else 1
             now, later = (scale, 1.0) if divide else (1.0, scale)
             for bucket in buckets.fill(dense, BUCKET_BYTES if size > 1 else 0):
-                own = [tf.cast(grads[i], _wire_type(grads[i])) for i in bucket]
+                own = [tf.cast(grads[i], wire_type(grads[i])) for i in bucket]
                 if self.compression == "fp16" and size > 1:
                     totals = [_scaled(t, now) for t in compression.sum_as_float16(exchange, _weighted(own, factor))]
                 else:
@@ -281,7 +281,7 @@ def _is_dense(grad: Any) -> bool:
     return grad is not None and not isinstance(grad, tf.IndexedSlices)
 
 
-def _wire_type(tensor: tf.Tensor) -> tf.DType:
+def wire_type(tensor: tf.Tensor) -> tf.DType:
     # Horovod has no bfloat16, and a sum of float16 overflows where its mean would not.
     return tf.float32 if tensor.dtype.size < 4 else tensor.dtype
 
@@ -301,7 +301,7 @@ def _gather_slices(
     exchange: Exchange, grad: tf.IndexedSlices, factor: tf.Tensor | None, scale: Scale, *, shared: bool
 ) -> tf.IndexedSlices:
     """Each rank scales its own slices, which are fewer than everyone's."""
-    values, rows = tf.cast(grad.values, _wire_type(grad.values)), grad.indices
+    values, rows = tf.cast(grad.values, wire_type(grad.values)), grad.indices
     if factor is not None:
         kept = tf.where(tf.equal(factor, 0.0), 0, tf.shape(rows)[0])
         values, rows, scale = values[:kept], rows[:kept], tf.cast(factor, tf.float64) * tf.cast(scale, tf.float64)

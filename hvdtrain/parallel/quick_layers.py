@@ -35,7 +35,7 @@ def _norm(self: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any
     """Keras trains batch norm by a dozen passes over the images. TensorFlow has one kernel for it."""
     if not (training is True and mask is None and _is_fusable(self, inputs)):
         return _plain_norm(self, inputs, training, mask)
-    channels = inputs.shape[-1:]
+    channels = self.moving_mean.shape
     outputs, mean, unbiased, *_ = tf.raw_ops.FusedBatchNormV3(
         x=inputs,
         scale=self.gamma.value if self.scale else tf.ones(channels),

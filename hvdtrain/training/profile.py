@@ -50,7 +50,8 @@ class Profile:
         self._step, timeline = None, ""
         if world.current().size > 1:
             mpi_ops._basics.stop_timeline()
-            timeline = f", and Horovod's timeline to {self._folder / TIMELINE}"
+            if (self._folder / TIMELINE).is_file():
+                timeline = f", and Horovod's timeline to {self._folder / TIMELINE}"
         try:
             tf.profiler.experimental.stop()
         except tf.errors.OpError as error:

@@ -47,7 +47,7 @@ def decaying():
 
 KERNELS = {
     "sgd": (lambda: optimizers.SGD(decaying(), clipnorm=1.0), "ResourceApplyGradientDescent"),
-    "nesterov": (lambda: optimizers.SGD(0.1, 0.9, nesterov=True), "ResourceApplyKerasMomentum"),
+    "nesterov": (lambda: optimizers.SGD(0.1, 0.9, nesterov=1), "ResourceApplyKerasMomentum"),
     "adam": (lambda: optimizers.Adam(1.0, beta_2=0.9999, epsilon=1e-2), "ResourceApplyAdam"),
     "adamw": (lambda: optimizers.AdamW(decaying(), 0.1, gradient_accumulation_steps=2), "ResourceApplyAdam"),
     "amsgrad": (lambda: optimizers.Adam(0.1, amsgrad=True), "Maximum"),
@@ -63,6 +63,20 @@ def test_small_variable_is_updated_by_one_kernel_as_keras_would(ranks, name):
         return list(np.random.default_rng(step).normal(size=(size, 7, 3)).astype("float32"))
 
     assert operation in compare(ranks, make, gradients, (7, 3))
+
+
+@on(2)
+@pytest.mark.parametrize("wrap", [lambda function: function, tf.function], ids=["eager", "graph"])
+def test_gradient_of_another_shape_is_broadcast_or_refused(ranks, wrap):
+    def step(world, shapes):
+        variables = [keras.Variable(np.zeros(shape, "float32")) for shape in ((2, 3), (2,))]
+        optimizer = hvdtrain.DistributedOptimizer(optimizers.SGD(1.0, momentum=0.5))
+        wrap(lambda: optimizer.apply(list(map(tf.ones, shapes)), variables))()
+        return [variable.numpy().tolist() for variable in variables]
+
+    assert ranks.run(step, [(3,), ()]) == [[[[-1] * 3] * 2, [-1] * 2]] * 2
+    for shapes in ([(2,), (2, 3)], [(3, 2), (2,)]):
+        assert "gradients and variables in the same order" in ranks.error(step, shapes)
 
 
 @on(2)

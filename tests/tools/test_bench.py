@@ -69,6 +69,7 @@ def save_model(path):
     inputs = {"tokens": keras.Input((3,), dtype="int32", name="tokens"), "numbers": keras.Input((5,), name="numbers")}
     embedded = keras.layers.Flatten()(keras.layers.Embedding(50, 4)(inputs["tokens"]))
     model = keras.Model(inputs, keras.layers.Dense(2)(keras.layers.Concatenate()([embedded, inputs["numbers"]])))
+    model.compile("adam", lambda labels, outputs: outputs)
     model.save(path)
     return str(path)
 
@@ -97,6 +98,8 @@ def test_file_that_cannot_be_timed_is_named(ranks, tmp_path):
     keras.Sequential([keras.Input((None, 2)), keras.layers.Dense(1)]).save(tmp_path / "open.keras")
     assert "InputError: cannot load" in ranks.error(measure, model=str(tmp_path / "text.keras"))
     assert "keras.Input of a fixed shape" in ranks.error(measure, model=str(tmp_path / "open.keras"))
+    keras.Sequential([keras.Input((2,), batch_size=4), keras.layers.Dense(1)]).save(tmp_path / "fixed.keras")
+    assert "has a fixed batch size" in ranks.error(measure, model=str(tmp_path / "fixed.keras"))
 
 
 @pytest.mark.parametrize(
@@ -105,6 +108,7 @@ def test_file_that_cannot_be_timed_is_named(ranks, tmp_path):
         ("--model vgg", "choose from mnist, resnet50"),
         ("--model absent.keras", "or name a .keras file"),
         ("-np 1,4 --batch-size 3", "smaller than the 4 ranks"),
+        ("--scaling weak --batch-size 8", "give --per-rank"),
         ("-np 4 -H a:2", "the hosts have 2 slots"),
         ("--output /dev/null/bench", "choose another --output"),
     ],
@@ -119,9 +123,10 @@ def test_bad_flags_get_one_line_before_any_job(words, message, capsys):
 def test_command_writes_a_table_json_and_a_plot(tmp_path):
     model = save_model(tmp_path / "it's; my model.keras")
     command = [*processes.HVDTRAIN, "bench", "-np", "2, 1", "--model", model, "--batch-size", 5, "--seconds", 0.5]
-    printed = processes.succeed(command, cwd=tmp_path).stdout
+    result = processes.succeed(command, cwd=tmp_path)
     found = json.loads((tmp_path / "runs/bench/bench.json").read_text())
     cases = [(row["ranks"], row["batch_size"]) for row in found["weak"] + found["strong"]]
     assert (found["format"], cases) == (1, [(1, 32), (2, 64), (1, 5), (2, 5)])
-    assert report.text(found) in printed
+    assert report.text(found) in result.stdout
+    assert "Warning" not in result.stderr
     assert (tmp_path / "runs/bench/bench.png").is_file()

@@ -18,7 +18,7 @@ _ERROR = one_line(Exception())
 
 
 def bench(settings: BenchSettings, counts: Sequence[int], hosts: Hosts) -> None:
-    if settings.batch_size and settings.scaling != "weak" and settings.batch_size < max(counts):
+    if settings.batch_size and settings.batch_size < max(counts):
         raise InputError(
             f"batch size {settings.batch_size} is smaller than the {max(counts)} ranks; raise --batch-size or lower -np"
         )

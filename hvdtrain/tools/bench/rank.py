@@ -6,7 +6,7 @@ import sys
 import warnings
 
 import hvdtrain
-from hvdtrain.runtime import cores
+from hvdtrain.runtime import cores, notices
 from hvdtrain.tools.bench.settings import BenchSettings
 
 MARK = "hvdtrain-bench "
@@ -16,10 +16,13 @@ def main(task: str) -> None:
     asked = json.loads(task)
     here, most_here = asked["on_a_host"]
     # A rank of a small job gets no more cores than one of the largest, or the jobs could not be compared.
-    allowed = cores.allowed()
+    allowed, usable = cores.allowed(), cores.usable_count()
     if here < most_here:
-        os.sched_setaffinity(0, allowed[: here * max(cores.usable_count() // most_here, 1)])
+        os.sched_setaffinity(0, allowed[: here * max(usable // most_here, 1)])
+        warnings.filterwarnings("ignore", ".* bound each rank")
     world = hvdtrain.init(0)
+    if world.device == "/CPU:0" and here == most_here > usable:
+        notices.warn(f"{here} ranks share {usable} cores, so their figures and the projection say little; lower -np")
 
     from hvdtrain.tools.bench import timing
 

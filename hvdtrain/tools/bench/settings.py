@@ -22,6 +22,8 @@ class BenchSettings(Settings):
         super().__post_init__()
         if self.model not in MODELS and not (self.model.endswith(".keras") and self.file.is_file()):
             raise InputError(f"--model is {self.model!r}; choose from {', '.join(MODELS)}, or name a .keras file")
+        if self.batch_size and self.scaling == "weak":
+            raise InputError("--batch-size is for strong scaling; for weak scaling, give --per-rank")
 
     @property
     def file(self) -> Path:

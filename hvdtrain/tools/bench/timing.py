@@ -23,7 +23,8 @@ from hvdtrain.training.loop import Loop
 from hvdtrain.training.step import Step
 
 _TURNS = 5
-_POOL = 256
+# Batches are drawn from this much, so that they do not stay in a cache.
+_POOL_BYTES = 2**26
 _HOPS = 200
 
 
@@ -42,7 +43,8 @@ def measure(settings: BenchSettings, most_ranks: int) -> dict[str, Any]:
 
 def _split(joint: Trainee, apart: Trainee, size: int, seconds: float) -> dict[str, Any]:
     """Turns of real steps alternate with turns in which a second copy of the model trains, and exchanges nothing."""
-    comm, pool = world.current().comm, min(size, _POOL)
+    comm = world.current().comm
+    pool = max(_POOL_BYTES // sum(array.nbytes for array in tf.nest.flatten(joint.examples(1))), 2)
     loop = Loop(
         joint.examples(pool),
         state={"model": joint.model, "optimizer": joint.optimizer},

@@ -1,6 +1,8 @@
 """The model that `hvdtrain bench` times, built in or from a file, with examples and a step for it."""
 
+import json
 import math
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.parallel import buckets
-from hvdtrain.parallel.optimizer import BUCKET_BYTES, DistributedOptimizer
+from hvdtrain.parallel.optimizer import BUCKET_BYTES, DistributedOptimizer, wire_type
+from hvdtrain.runtime import notices
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.tools.bench.ring import Traffic
 from hvdtrain.tools.bench.settings import BenchSettings
@@ -43,14 +46,18 @@ class Trainee:
 
     def traffic(self, per_rank: int) -> Traffic:
         gradients = self._gradients(*keras.tree.map_structure(tf.constant, self.examples(2)))[1]
-        dense = [(0, g.dtype, math.prod(g.shape)) for g in gradients if isinstance(g, tf.Tensor)]
+        dense = [(0, wire_type(g), math.prod(g.shape)) for g in gradients if isinstance(g, tf.Tensor)]
         sparse = [g for g in gradients if isinstance(g, tf.IndexedSlices)]
         return Traffic(
             # The last is that of the step's loss and metrics.
             sums=len(buckets.fill(dense, BUCKET_BYTES)) + 1,
             summed_bytes=sum(dtype.size * elements for _, dtype, elements in dense),
             gathers=2 * len(sparse),
-            gathered_bytes=sum(g.values.numpy().nbytes + 8 * len(g.indices) for g in sparse) * per_rank // 2,
+            gathered_bytes=sum(
+                wire_type(g.values).size * math.prod(g.values.shape) + 8 * len(g.indices) for g in sparse
+            )
+            * per_rank
+            // 2,
         )
 
 
@@ -59,13 +66,13 @@ def build(settings: BenchSettings) -> Trainee:
         optimizer = DistributedOptimizer(subject.optimizer_from(keras.optimizers))
         return Trainee(subject.build(keras), optimizer, loss_from(keras), subject.examples, subject.per_rank)
     model = _load(settings)
-    optimizer = DistributedOptimizer(getattr(model, "optimizer", None) or keras.optimizers.SGD(1e-3))
+    optimizer = DistributedOptimizer(_saved_optimizer(settings))
     return Trainee(model, optimizer, _bounded_mean, lambda count: _made_up(model, count), _PER_RANK)
 
 
 def _load(settings: BenchSettings) -> Any:
     try:
-        model = keras.saving.load_model(settings.file)
+        model = keras.saving.load_model(settings.file, compile=False)
     except Exception as error:
         # What a file raises depends on what is wrong with it.
         reason = str(error).strip().partition("\n")[0][:200]
@@ -75,9 +82,22 @@ def _load(settings: BenchSettings) -> Any:
         raise InputError(
             f"{settings.file} does not say what numbers it takes; save it with a keras.Input of a fixed shape"
         )
-    if not model.trainable_weights:
-        raise InputError(f"{settings.file} has nothing to train; save it with trainable=True")
+    if any(tensor.shape[0] is not None for tensor in inputs):
+        raise InputError(f"{settings.file} has a fixed batch size; save it with a keras.Input that leaves that open")
+    if not (model.trainable_weights and any(keras.backend.is_float_dtype(output.dtype) for output in model.outputs)):
+        raise InputError(f"{settings.file} has nothing to train; save it with trainable weights and a float output")
     return model
+
+
+def _saved_optimizer(settings: BenchSettings) -> Any:
+    """Loaded apart from the loss and the metrics, which may be the user's own and are not needed."""
+    with zipfile.ZipFile(settings.file) as archive:
+        compiled = json.loads(archive.read("config.json")).get("compile_config") or {}
+    try:
+        return keras.optimizers.get(compiled.get("optimizer")) or keras.optimizers.SGD(1e-3)
+    except (TypeError, ValueError):
+        notices.warn_once(f"the optimizer in {settings.file} needs code of your own, so SGD is timed in its place")
+        return keras.optimizers.SGD(1e-3)
 
 
 def _made_up(model: Any, count: int) -> tuple[Any, np.ndarray]:
