@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.compat import arguments, job
+from hvdtrain.compat import arguments, job, reduction
 from hvdtrain.compat.rates import LearningRateScheduleCallback, LearningRateWarmupCallback
 from hvdtrain.parallel import broadcast
 from hvdtrain.parallel.optimizer import optimizers_of
@@ -40,6 +40,9 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         self._local += variables_of(var)
 
     def on_train_begin(self, logs: Any = None) -> None:
+        if reduction.align(getattr(self.model, "optimizer", None)):
+            self.model.make_train_function(force=True)
+            self.broadcast_done = False
         if self.broadcast_done:
             return
         self._build_as_root()

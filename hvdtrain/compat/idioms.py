@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import keras
+import tensorflow as tf
 from keras.src import tree
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
 from hvdtrain.compat import job
 from hvdtrain.compat.batch_norm import SyncBatchNormalization
@@ -32,6 +34,7 @@ def install() -> None:
     keras_hooks.install()
     keras_hooks.wrap(keras.Model, "compile", _compile)
     keras_hooks.wrap(keras.Model, "_resolve_auto_jit_compile", _resolve_auto_jit_compile)
+    keras_hooks.wrap(ArrayDataAdapter, "_tf_shuffle", _shuffle)
     tree.register_tree_node_class(_CallableVariables)
     optimizers = [kind for kind in vars(keras.optimizers).values() if isinstance(kind, type)]
     for owner in {ancestor for kind in optimizers for ancestor in kind.__mro__ if "variables" in vars(ancestor)}:
@@ -52,3 +55,10 @@ def _compile(plain: Callable[..., None], *args: Any, experimental_run_tf_functio
 def _resolve_auto_jit_compile(plain: Callable[..., bool], model: Any) -> bool:
     """Any step, loss or metric of such a script may hold a collective, which XLA cannot compile."""
     return not job.has_other_ranks() and plain(model)
+
+
+def _shuffle(plain: Callable[..., tf.Tensor], adapter: Any, indices: tf.Tensor) -> tf.Tensor:
+    """Keras 3 orders arrays by the epoch alone. Scripts that do not shard count on each rank having its own order."""
+    if not (job.has_other_ranks() and job.rank()):
+        return plain(adapter, indices)
+    return tf.random.experimental.stateless_shuffle(indices, [tf.cast(adapter._epoch, tf.int32), job.rank()])

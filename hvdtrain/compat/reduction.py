@@ -12,9 +12,9 @@ import tensorflow as tf
 from hvdtrain.compat import refusals
 from hvdtrain.compat.choices import Average, Compression, ReduceOp, Sum
 from hvdtrain.parallel import batch_slice
-from hvdtrain.parallel.optimizer import Apply, Distributor, is_updating, parts_of
+from hvdtrain.parallel.optimizer import Apply, Distributor, distributor_of, is_updating, parts_of
 from hvdtrain.parallel.variables import name_of
-from hvdtrain.runtime import world
+from hvdtrain.runtime import control, world
 from hvdtrain.runtime.errors import InputError
 
 
@@ -60,6 +60,7 @@ class HorovodDistributor(Distributor):
         super().__init__(optimizer)
         self.compression = "fp16" if reduction.compression is Compression.fp16 else None
         self._reduction = reduction
+        self.is_loaded = False  # so the script chose nothing but the compression
         self._backlogs: dict[tuple[int, ...], _Backlog] = {}
 
     def around(self, outer: Any) -> Distributor:
@@ -111,6 +112,23 @@ class HorovodDistributor(Distributor):
                     part._iterations.assign_add(1)
 
         tf.cond(backlog.add(grads) >= self._reduction.passes, send, wait)
+
+
+def align(optimizer: Any) -> bool:
+    """Reduce as the other ranks do, though some may have loaded their optimizer. Every rank must call.
+
+    Returns whether the step must be traced again, since the ranks agree on their gradients only as they trace.
+    """
+    own = distributor_of(optimizer) if optimizer is not None else None
+    state = (own._reduction, own.is_loaded, own._planner.has_traced) if isinstance(own, HorovodDistributor) else None
+    everyone = control.collect("the broadcast callback", state)
+    if state is None or None in everyone or len(set(everyone)) == 1:
+        return False
+    chosen = {reduction for reduction, is_loaded, _ in filter(None, everyone) if not is_loaded} or {state[0]}
+    if len(chosen) > 1:
+        raise InputError("the ranks gave DistributedOptimizer different arguments; give it the same on all")
+    HorovodDistributor(optimizer, chosen.pop())
+    return True
 
 
 class _Backlog:

@@ -9,6 +9,8 @@ from hvdtrain.compat import refusals
 from hvdtrain.compat.batch_norm import SyncBatchNormalization
 from hvdtrain.compat.choices import Compression
 from hvdtrain.compat.optimizer import DistributedOptimizer
+from hvdtrain.compat.reduction import HorovodDistributor
+from hvdtrain.parallel.optimizer import distributor_of
 
 
 def load_model(
@@ -25,4 +27,7 @@ def load_model(
     model = keras.saving.load_model(filepath, custom_objects=classes | dict(custom_objects or {}))
     if getattr(model, "optimizer", None) is not None:
         DistributedOptimizer(model.optimizer, compression=compression)
+        distributor = distributor_of(model.optimizer)
+        assert isinstance(distributor, HorovodDistributor)
+        distributor.is_loaded = True
     return model

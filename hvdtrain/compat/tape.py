@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager import record
 
 from hvdtrain.compat import arguments, job, refusals, tensors
 from hvdtrain.compat.choices import Average, Compression
@@ -72,8 +73,17 @@ class _Tape:
         reducer = _reducer(self._reduction, _call_site(self._reduction))
         reduced = reducer.reduce([grads[index] for index in of_variables], [flat[index] for index in of_variables])
         found = dict(zip(of_variables, reduced, strict=True))
-        results = [found[index] if index in found else self._of_tensor(grad) for index, grad in enumerate(grads)]
+        results = [
+            self._linked(grad, found[index]) if index in found else self._of_tensor(grad)
+            for index, grad in enumerate(grads)
+        ]
         return tf.nest.pack_sequence_as(sources, results)
+
+    def _linked(self, own: Any, reduced: Any) -> Any:
+        """For an outer tape, which gets Horovod's gradient of a reduction: the same reduction."""
+        if not (isinstance(own, tf.Tensor) and record.should_record_backprop([own])):
+            return reduced
+        return tf.custom_gradient(lambda _: (tf.identity(reduced), self._of_tensor))(own)
 
     def _of_tensor(self, grad: Any) -> Any:
         """A watched tensor has no fixed shape or identity, by which the ranks could agree on its gradient."""

@@ -36,6 +36,10 @@ class Planner:
     def __init__(self) -> None:
         self._traced: dict[tuple[int, ...], list[Form]] = {}
 
+    @property
+    def has_traced(self) -> bool:
+        return bool(self._traced)
+
     def conform(
         self, gradients: Sequence[Any], variables: Sequence[Any], key: tuple[int, ...]
     ) -> tuple[list[Any], list[Form]]:

@@ -43,6 +43,37 @@ def test_model_loaded_on_one_rank_continues_everywhere_as_in_one_process(ranks, 
 
 
 @on(2)
+def test_model_reloaded_on_one_rank_after_training_keeps_the_others_arguments(ranks, tmp_path):
+    def train(world):
+        hvd.init()
+        model = compiled(mlp(), hvd.DistributedOptimizer(keras.optimizers.SGD(0.05), op=hvd.Sum))
+        for _ in range(2):
+            fit(model, hvd.callbacks.BroadcastGlobalVariablesCallback(0), rank=world.rank, size=2)
+            if world.is_chief:
+                model.save(tmp_path / "best.keras")
+                model = hvd.load_model(tmp_path / "best.keras")
+        return model.get_weights()
+
+    expected = fit(compiled(mlp(), keras.optimizers.SGD(0.1)), epochs=2).model.get_weights()
+    assert_all_close(ranks.run(train), expected)
+
+
+@on(2)
+def test_fit_shuffles_arrays_differently_on_each_rank(ranks):
+    def order(world):
+        hvd.init()
+        model, seen = keras.Model(), []
+        model.compile(run_eagerly=True)
+        model.train_step = lambda data: seen.extend(data[0].numpy()) or {}
+        model.fit(np.arange(20.0), np.zeros(20), batch_size=10, verbose=0)
+        return seen
+
+    chiefs, others = ranks.run(order)
+    assert chiefs != others
+    assert sorted(chiefs) == sorted(others) == list(range(20))
+
+
+@on(2)
 def test_variables_that_the_first_batch_makes_are_broadcast_after_it_and_local_ones_never(ranks):
     def train(world):
         hvd.init()

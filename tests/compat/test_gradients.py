@@ -188,3 +188,23 @@ def test_batch_norm_is_over_all_ranks_also_after_loading(ranks, tmp_path):
     stand_in = type("SyncBatchNormalization", (norm,), {})
     alone = keras.saving.load_model(tmp_path / "0.keras", {"SyncBatchNormalization": stand_in}, compile=False)
     assert_close(looped(alone, momentum()), expected)
+
+
+@on(2)
+@pytest.mark.parametrize("mode", [lambda function: function, tf.function], ids=["eager", "graph"])
+def test_tapes_gradient_can_be_differentiated_again(ranks, mode):
+    def slope(world):
+        hvd.init()
+        w = tf.Variable(2.0)
+
+        def penalised():
+            with tf.GradientTape() as outer:
+                with tf.GradientTape() as inner:
+                    loss = (1 + 2 * world.rank) * w**3
+                penalty = hvd.DistributedGradientTape(inner).gradient(loss, w) ** 2
+            return hvd.DistributedGradientTape(outer).gradient(penalty, w)
+
+        return float(mode(penalised)())
+
+    # The mean loss is 2 w^3, so the penalty is 36 w^4.
+    assert ranks.run(slope) == [144 * 2.0**3] * 2

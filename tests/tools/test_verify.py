@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import shutil
 
 import keras
 import numpy as np
@@ -395,6 +396,88 @@ def test_finished_run_is_neither_resumed_nor_touched(verify, job_of, tmp_path, t
     before = contents()
     assert str(verify(script)).startswith("OK: 2 ranks match one rank over 2 steps")
     assert contents() == before
+
+
+def test_what_the_script_itself_writes_or_removes_in_a_run_folder_is_not(verify, tmp_path):
+    old, new, outside = tmp_path / "runs/old", tmp_path / "new", tmp_path / "best.keras"
+    old.mkdir(parents=True)
+    for path in (outside, *(old / name for name in ("config.json", "metrics.jsonl", "samples.npy", "notes"))):
+        path.write_text("trained")
+
+    def write(model):
+        from tensorflow.keras import models
+
+        with (old / "notes").open("a") as notes:
+            notes.write(" again")
+        assert (old / "notes").read_text() == "trained again"
+        (old / "notes").rename(old / "config.json")
+        (old / "metrics.jsonl").unlink()
+        shutil.rmtree(old.parent)
+        (new / "samples").mkdir(parents=True)
+        for folder in (old, new / "samples"):
+            np.save(folder / "samples.npy", [1, 2])
+            assert np.load(folder / "samples.npy").tolist() == [1, 2]
+        models.save_model(model, outside)
+        assert models.load_model(outside).count_params() == model.count_params()
+
+    def script(world):
+        hvdtrain.Loop(examples(), state={}, steps=1, run_dir=new)
+        tape_loop(world, begin=lambda model: (hvdtrain.broadcast_variables(model), hvdtrain.on_chief(write, model)))
+
+    assert verify(script).passed
+    assert [path.read_text() for path in (outside, *old.iterdir())] == ["trained"] * 5
+    assert not new.exists()
+
+
+def test_optimizer_that_was_not_reached_is_named(verify):
+    def script(world):
+        seldom = keras.optimizers.SGD(name="seldom")
+        return tape_loop(world), seldom
+
+    assert verify(script).lines[2].startswith("Not compared: the optimizer seldom,")
+
+
+def test_steps_that_move_no_weight_are_no_pass(verify):
+    result = verify(
+        tape_loop, optimizer=lambda world: keras.optimizers.SGD(gradient_accumulation_steps=8 // world.size)
+    )
+    assert not result.passed
+    assert result.lines[0].startswith("Cannot tell: no weight has changed")
+
+
+def test_broadcast_after_the_first_step_is_told_from_none(verify):
+    def script(world):
+        models = []
+
+        def part(world, values, step):
+            if step == 1:
+                hvdtrain.broadcast_variables(models)
+            return strided(world, values, step)
+
+        tape_loop(world, begin=models.append, part=part)
+
+    assert "the one that the script has comes after it" in verify(script).lines[1]
+
+
+def test_whole_input_with_a_loss_on_the_ranks_own_rows_passes(verify):
+    def script(world):
+        def loss(y, outputs):
+            return squared(y[world.rank :: world.size], outputs[world.rank :: world.size])
+
+        tape_loop(world, part=lambda world, values, step: values[:BATCH], loss=loss)
+
+    assert largest_difference(verify(script)) < 1e-5
+
+
+@pytest.mark.long
+def test_same_strings_on_every_rank_are_noticed(verify):
+    def script(world):
+        counts = keras.layers.TextVectorization(vocabulary=["a", "b"], output_mode="count")
+        model = keras.Sequential([keras.Input((), dtype="string"), counts, keras.layers.Dense(1)])
+        model.compile(hvdtrain.DistributedOptimizer(keras.optimizers.SGD()), "mse")
+        model.fit(tf.data.Dataset.from_tensors((["a", "b a"], [[1.0], [2.0]])).repeat(9), verbose=0)
+
+    assert "every rank reads the same examples" in verify(script).lines[1]
 
 
 @pytest.mark.long

@@ -39,9 +39,15 @@ def plain_to_see(found: Difference, one: Update, ranks: Sequence[Sequence[Update
     among_ranks = [d for d in differences.every(many[:1], [[other] for other in many[1:]]) if d.part == found.part]
     if differences.first(among_ranks, tolerance):
         if found.part == differences.WEIGHTS and found.step == 1:
+            if _agree_later(found, ranks):
+                return Problem(
+                    "a missing broadcast before the first step, since the one that the script has comes after it",
+                    "build the model first, as with a keras.Input, and in a tape loop broadcast it before the loop",
+                )
             return Problem(
                 "a missing broadcast, since the ranks take their first step from different weights",
-                "build the model, then call hvdtrain.broadcast_variables(model) before the first step",
+                "build the model, then call hvdtrain.broadcast_variables(model) before the first step; "
+                "a Horovod script has hvd.broadcast_variables and BroadcastGlobalVariablesCallback",
             )
         if found.part == differences.WEIGHTS:
             return Problem("the ranks change their weights differently between steps", "make that change alike on all")
@@ -63,6 +69,11 @@ def plain_to_see(found: Difference, one: Update, ranks: Sequence[Sequence[Update
         return changed_rate(one, many)
     parting = evidence.first_parting(one, many, min(tolerance, _ROUGHEST_ROWS))
     return _in_forward_pass(parting) if parting and parting.role is Role.BATCH_NORM else None
+
+
+def _agree_later(found: Difference, ranks: Sequence[Sequence[Update]]) -> bool:
+    later = [updates[-1].weights for updates in ranks if len(updates) > found.position + 1]
+    return len(later) > 1 and not any(size for other in later[1:] for size, _ in differences.between(later[0], other))
 
 
 def changed_rate(one: Update, many: Sequence[Update]) -> Problem | None:
@@ -106,7 +117,8 @@ def likely(found: Difference, one: Update, many: Sequence[Update], tolerance: fl
         return Problem(
             f"a loss across examples without gather, since {mixed.layer} gives the same outputs, but what the loss "
             "asks of each depends on the rest of its rank's batch",
-            f"{_GATHER}, and if it does treat each example apart, check that the labels are split as the inputs are",
+            f"{_GATHER}; if it does treat each example apart, look for a term that is summed, for labels that are "
+            "split otherwise than the inputs or drawn by rank, and for a second network that is not broadcast",
         )
     # Beside a regulariser, or on unequal slices, the multiple is a rough one.
     if problem := _sum_for_mean(one, many, 0.15):
@@ -127,7 +139,11 @@ def _sum_for_mean(one: Update, many: Sequence[Update], slack: float) -> Problem 
     if misfit <= slack and math.isclose(factor, len(many), rel_tol=min(slack, 0.15)):
         return Problem(cause, "average over the ranks, and divide a rank's loss by its own number of examples")
     if misfit <= slack and math.isclose(factor, 1 / len(many), rel_tol=min(slack, 0.15)):
-        return Problem(cause, "the ranks are averaged, so make the loss a mean over this rank's own examples")
+        return Problem(
+            cause,
+            "the ranks are averaged, so make the loss a mean over this rank's own examples; "
+            "if it is on rows from hvd.allgather, take them from hvdtrain.gather instead",
+        )
     return None
 
 
@@ -140,7 +156,7 @@ def _in_forward_pass(parting: Sighting) -> Problem:
     if parting.role is Role.BATCH_NORM:
         return Problem(
             f"batch norm is not synchronised, since the outputs first differ at {parting.layer}",
-            "call hvdtrain.sync_batch_norm(model) before compile, or freeze it",
+            "call hvdtrain.sync_batch_norm(model) before compile, use hvd.SyncBatchNormalization, or freeze it",
         )
     if parting.role is Role.RANDOM:
         return Problem(

@@ -120,3 +120,9 @@ def fit(reference: np.ndarray, other: np.ndarray) -> tuple[float, float] | None:
         return None
     factor = np.vdot(reference, other) / np.vdot(reference, reference)
     return float(factor), float(np.linalg.norm(other - factor * reference) / np.linalg.norm(other))
+
+
+def losses_differ(ranks: Sequence[Sequence[Update]]) -> bool:
+    """Whether the ranks ask other things of the same outputs, as when each takes its own nodes of one graph."""
+    chiefs, *others = ([s.rows for u in updates for s in u.sightings if s.role is Role.SLOPE] for updates in ranks)
+    return any(not np.array_equal(one, other) for own in others for one, other in zip(chiefs, own, strict=False))

@@ -167,6 +167,7 @@ def _own_variables(layer: Any) -> list[Any]:
 
 def _batches(structure: Any) -> list[tf.Tensor]:
     tensors = [leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, tf.Tensor) and leaf.shape.rank]
+    tensors = [tf.strings.to_hash_bucket_fast(t, 2**20) if t.dtype == tf.string else t for t in tensors]
     return [t for t in tensors if t.dtype.is_floating or t.dtype.is_integer or t.dtype.is_bool]
 
 

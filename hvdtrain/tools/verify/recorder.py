@@ -6,7 +6,9 @@ the same weights and optimizer state in all runs, and no rounding error is carri
 
 import collections
 import contextlib
+import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +22,7 @@ from hvdtrain.parallel.patching import replaced
 from hvdtrain.parallel.variables import name_of
 from hvdtrain.runtime import startup, world
 from hvdtrain.tools.verify import recording, redirect, sketch, without_xla
+from hvdtrain.tools.verify.overlay import Overlay
 from hvdtrain.tools.verify.passes import Passes
 from hvdtrain.tools.verify.recording import Task, Update, Value, Values
 from hvdtrain.tools.verify.sketch import Slices
@@ -42,7 +45,7 @@ def recorded(task: Task, on_end: Callable[[], object] = int) -> Iterator[None]:
 
     `on_end` is called once the recording is complete, also if the block cannot be left then.
     """
-    passes = Passes(nudged=task.nudged)
+    passes, overlay = Passes(nudged=task.nudged), Overlay(task.folder)
     with contextlib.ExitStack() as stack:
 
         def follow_hvdtrain() -> None:
@@ -56,10 +59,10 @@ def recorded(task: Task, on_end: Callable[[], object] = int) -> Iterator[None]:
                 return plain(exchange, tensors, *args, **kwargs)
 
             stack.enter_context(replaced(Exchange, "sum", noting_types))
-            stack.enter_context(redirect.run_folders(task.folder))
+            stack.enter_context(redirect.run_folders(overlay))
 
         stack.enter_context(_once_joined(follow_hvdtrain))
-        stack.enter_context(redirect.saved_files(task.folder))
+        stack.enter_context(redirect.saved_files(overlay))
         stack.enter_context(without_xla.for_python_calls())
         stack.enter_context(passes.watched())
         stack.enter_context(_Recorder(task, passes, on_end).installed())
@@ -93,6 +96,7 @@ class _Recorder:
         self._open: dict[int, tuple[int, Update]] = {}
         self._is_applying = self._is_over = False
         self._surplus = 0
+        self._idle: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers that have not been used
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -103,10 +107,18 @@ class _Recorder:
             self._stop_if_over()
             return result
 
+        plain_init = BaseOptimizer.__init__
+
+        def init(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            plain_init(optimizer, *args, **kwargs)
+            if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer | keras.optimizers.MultiOptimizer):
+                self._idle.add(optimizer)
+
         # A loss scaler is met before it decides whether to skip the step, so that all runs skip the same.
         with (
             self._intercepted(BaseOptimizer, "_backend_apply_gradients"),
             self._intercepted(keras.optimizers.LossScaleOptimizer, "_common_apply"),
+            replaced(BaseOptimizer, "__init__", functools.wraps(plain_init)(init)),
             replaced(context.Context, "call_function", call_function),
         ):
             yield
@@ -153,6 +165,7 @@ class _Recorder:
 
         def note(own: list[Gradient], rate: Any, weight_values: list[Any], state_values: list[Any]) -> list[Gradient]:
             squares = {i: Slices(g.values**2, g.rows) for i, g in enumerate(own) if isinstance(g, Slices)}
+            self._idle.difference_update([inner, *getattr(inner, "optimizers", [])])
             update = Update(
                 step=self._steps[id(optimizer)] + 1,
                 rate=float(rate),
@@ -163,6 +176,7 @@ class _Recorder:
                 gradients=_values(trained, own),
                 squares=_values({i: trained[i] for i in squares}, list(squares.values())) if takes_squares else {},
                 sightings=self._passes.take(),
+                idle=sorted(unused.name for unused in self._idle),
             )
             return self._begin(id(optimizer), update, own)
 

@@ -71,6 +71,7 @@ class Update:
     gradients: Values
     squares: Values  # of the slices of sparse gradients, if the optimizer takes those
     sightings: list[Sighting]
+    idle: list[str]  # the optimizers that exist, and have made no update so far
     updated: Values = field(default_factory=dict)
 
     @property

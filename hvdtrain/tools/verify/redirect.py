@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
-import hashlib
 import inspect
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras._tf_keras import keras as tf_keras
 
 from hvdtrain.parallel.patching import replaced
+from hvdtrain.tools.verify.overlay import Overlay
 
+# `tensorflow.keras` has modules of its own, with the same functions.
+_MODULES = (keras.models, keras.saving, tf_keras.models, tf_keras.saving)
 _WRITERS = (
     (keras.callbacks.BackupAndRestore, "__init__", "backup_dir"),
     (keras.callbacks.CSVLogger, "__init__", "filename"),
@@ -22,9 +24,8 @@ _WRITERS = (
     (keras.callbacks.TensorBoard, "__init__", "log_dir"),
     (keras.Model, "save", "filepath"),
     (keras.Model, "save_weights", "filepath"),
-    (keras.models, "save_model", "filepath"),
-    (keras.saving, "save_model", "filepath"),
-    (keras.saving, "save_weights", "filepath"),
+    *((module, "save_model", "filepath") for module in _MODULES),
+    *((module, "save_weights", "filepath") for module in (keras.saving, tf_keras.saving)),
     (tf.train.Checkpoint, "save", "file_prefix"),
     (tf.train.Checkpoint, "write", "file_prefix"),
     (tf.train.CheckpointManager, "__init__", "directory"),
@@ -32,26 +33,28 @@ _WRITERS = (
 )
 _READERS = (
     (keras.Model, "load_weights", "filepath"),
-    (keras.models, "load_model", "filepath"),
-    (keras.saving, "load_model", "filepath"),
-    (keras.saving, "load_weights", "filepath"),
+    *((module, "load_model", "filepath") for module in _MODULES),
+    *((module, "load_weights", "filepath") for module in (keras.saving, tf_keras.saving)),
+    (tf.train.Checkpoint, "read", "save_path"),
+    (tf.train.Checkpoint, "restore", "save_path"),
 )
 
 
 @contextlib.contextmanager
-def saved_files(folder: Path) -> Iterator[None]:
+def saved_files(overlay: Overlay) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for places, choose in ((_WRITERS, _for_writing), (_READERS, _for_reading)):
+        stack.enter_context(overlay.installed())
+        for places, choose in ((_WRITERS, overlay.for_writing), (_READERS, overlay.for_reading)):
             for owner, name, argument in places:
-                stack.enter_context(_changed(owner, name, argument, functools.partial(choose, folder)))
+                stack.enter_context(_changed(owner, name, argument, choose))
         yield
 
 
-def run_folders(folder: Path) -> contextlib.AbstractContextManager[None]:
+def run_folders(overlay: Overlay) -> contextlib.AbstractContextManager[None]:
     """For `fit` and `Loop`. Call it after `init`."""
     from hvdtrain.training.output import Output
 
-    return _changed(Output, "__init__", "run_dir", functools.partial(_for_writing, folder))
+    return _changed(Output, "__init__", "run_dir", overlay.for_run)
 
 
 def _changed(
@@ -69,22 +72,3 @@ def _changed(
         return plain(*bound.args, **bound.kwargs)
 
     return replaced(owner, name, function)
-
-
-def _substitute(folder: Path, path: str) -> Path:
-    whole = Path(path).absolute()
-    if whole.is_relative_to(folder):
-        return whole
-    # The name stays, since Keras reads the format from it.
-    return folder / "written" / hashlib.sha256(os.fsencode(whole.parent)).hexdigest()[:16] / whole.name
-
-
-def _for_writing(folder: Path, path: str) -> str:
-    substitute = _substitute(folder, path)
-    substitute.parent.mkdir(parents=True, exist_ok=True)
-    return str(substitute)
-
-
-def _for_reading(folder: Path, path: str) -> str:
-    substitute = _substitute(folder, path)
-    return str(substitute) if substitute.exists() else path

@@ -40,6 +40,7 @@ class Script:
     def _arguments(self, folder: Path) -> list[str]:
         """Those of Python."""
         executable, *arguments = launch.program_of(self.words)
+        arguments = arguments[arguments[:1] == ["-u"] :]
         if arguments[:2] == ["-m", "hvdtrain"]:
             if arguments[2:3] != ["mnist"] and arguments[3:4] != ["train"]:
                 raise InputError(f"`{shlex.join(self.words[:3])}` does not train; give a command that does")
@@ -76,7 +77,10 @@ class Script:
             cause = next(errors, None) or _last_words(task.folder / "log", status)
             raise InputError(f"{self.name} fails on {where} ({cause}); mend that, or see its output with --verbose")
         if not all(ending and ending.joined for ending in endings):
-            raise InputError(f"{self.name} does not call hvdtrain.init(); call it first, before building the model")
+            raise InputError(
+                f"{self.name} does not call hvdtrain.init(); call it first, before building the model, "
+                "or in a Horovod script write `import hvdtrain.compat as hvd`"
+            )
 
     def _await(self, job: subprocess.Popen[bytes], task: Task, where: str) -> int | None:
         changed, deadline = None, 0.0

@@ -14,6 +14,7 @@ _COMPUTED = (GRADIENTS, SQUARES, STATE)
 _MARGIN = 3
 # Beyond this, rounding could hide a sum in place of a mean.
 _TOO_ROUGH = 0.3
+_FINE = 5e-3
 
 _SUBJECTS = {
     differences.WEIGHTS: "{} differs by {:.2g} before the update",
@@ -124,7 +125,8 @@ class _Comparison:
 
     def _agreement(self) -> Verdict:
         size = len(self._ranks)
-        if model := evidence.repeated_input(self._ranks, to_all_models=True):
+        model = evidence.repeated_input(self._ranks, to_all_models=True)
+        if model and not evidence.losses_differ(self._ranks):
             problem = causes.same_examples(model)
             heading = f"FAILED: from step 1, {size} ranks match one rank only because each does all of its work"
             return Verdict(False, [heading, f"Likely cause: {problem.cause}", f"Fix: {problem.fix}"])
@@ -132,6 +134,9 @@ class _Comparison:
         if not gradients:
             heading = f"FAILED: on {size} ranks, every step overflowed that did not on one"
             return Verdict(False, [heading, "Cannot tell why: no gradient was compared; raise --steps"])
+        if not any(size for one in self._reference for size, _ in differences.between(one.weights, one.updated)):
+            heading = "Cannot tell: no weight has changed in the steps that were compared"
+            return Verdict(False, [heading, "Fix: raise --steps beyond the first update that moves one"])
         worst, steps = max(gradients), len({found.step for found in gradients})
         weights = differences.largest(self._differences, differences.WEIGHTS, differences.UPDATED, STATE)
         lines = [
@@ -139,6 +144,14 @@ class _Comparison:
             f"Largest difference: {worst.size:.2g} in the gradient of {worst.variable} at step {worst.step}, and "
             f"{weights:.2g} in the weights; the tolerance is {self._tolerance:.2g}",
         ]
+        if idle := self._reference[-1].idle:
+            lines.append(
+                f"Not compared: the optimizer {', '.join(idle)}, which made no update; if it trains, raise --steps"
+            )
+        if self._tolerance > _FINE:
+            lines.append(
+                "A small fault would pass at this tolerance; if the script can run in float32, verify that too"
+            )
         if self._noise is not None:
             lines.append(f"Rounding alone moves this model's gradients by {self._noise:.2g}")
         if skipped := len(self._reference) - len({found.position for found in gradients}):
