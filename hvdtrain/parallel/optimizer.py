@@ -8,7 +8,7 @@ import threading
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import keras
 import tensorflow as tf
@@ -21,7 +21,7 @@ from hvdtrain.runtime.errors import InputError
 
 AnyOptimizer = TypeVar("AnyOptimizer")
 Apply = Callable[[list[Any], Any], None]
-Scale = float | tf.Tensor
+Scale: TypeAlias = float | tf.Tensor
 
 BUCKET_BYTES = 4 * 2**20
 _COMPRESSIONS = ("none", "fp16")

@@ -47,7 +47,7 @@ class Overlay:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        hooks = [
+        hooks: list[tuple[Any, str, Any]] = [
             *((owner, "open", self._open) for owner in (builtins, io)),
             *((os, name, self._remove) for name in ("remove", "unlink")),
             *((os, name, self._move) for name in ("rename", "replace")),
@@ -82,7 +82,7 @@ class Overlay:
             return plain(path, **kwargs)
         return self._mirrored(path).unlink(missing_ok=True)
 
-    def _move(self, plain: Callable[..., Any], src: Any, dst: Any, **kwargs: Any) -> None:
+    def _move(self, plain: Callable[..., Any], src: Any, dst: Any, **kwargs: Any) -> Any:
         if not self._is_in_run(src):
             return shutil.move(src, self.for_writing(dst)) if self._is_in_run(dst) else plain(src, dst, **kwargs)
         return plain(own, self.for_writing(dst)) if Path(own := self._own_copy(src)).exists() else None
