@@ -9,13 +9,14 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras._tf_keras import keras as tf_keras
+from keras._tf_keras.keras import models as tf_models
+from keras._tf_keras.keras import saving as tf_saving
 
 from hvdtrain.parallel.patching import replaced
 from hvdtrain.tools.verify.overlay import Overlay
 
 # `tensorflow.keras` has modules of its own, with the same functions.
-_MODULES = (keras.models, keras.saving, tf_keras.models, tf_keras.saving)
+_MODULES = (keras.models, keras.saving, tf_models, tf_saving)
 _WRITERS = (
     (keras.callbacks.BackupAndRestore, "__init__", "backup_dir"),
     (keras.callbacks.CSVLogger, "__init__", "filename"),
@@ -25,7 +26,7 @@ _WRITERS = (
     (keras.Model, "save", "filepath"),
     (keras.Model, "save_weights", "filepath"),
     *((module, "save_model", "filepath") for module in _MODULES),
-    *((module, "save_weights", "filepath") for module in (keras.saving, tf_keras.saving)),
+    *((module, "save_weights", "filepath") for module in (keras.saving, tf_saving)),
     (tf.train.Checkpoint, "save", "file_prefix"),
     (tf.train.Checkpoint, "write", "file_prefix"),
     (tf.train.CheckpointManager, "__init__", "directory"),
@@ -34,7 +35,7 @@ _WRITERS = (
 _READERS = (
     (keras.Model, "load_weights", "filepath"),
     *((module, "load_model", "filepath") for module in _MODULES),
-    *((module, "load_weights", "filepath") for module in (keras.saving, tf_keras.saving)),
+    *((module, "load_weights", "filepath") for module in (keras.saving, tf_saving)),
     (tf.train.Checkpoint, "read", "save_path"),
     (tf.train.Checkpoint, "restore", "save_path"),
 )
