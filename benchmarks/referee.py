@@ -13,12 +13,15 @@ from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 from benchmarks.turns import ADDRESS, Heat
 
 ROOT = Path(__file__).parents[1]
 _PATIENCE = 900
+# Several threads add the slices of a sparse gradient in no fixed order.
+_ROUNDING = 1e-7
 
 
 @dataclass(frozen=True)
@@ -115,10 +118,11 @@ def race(runners: Sequence[Runner], heat: Heat) -> dict[str, list[float]]:
         for runner in runners[:: -1 if turn % 2 else 1]:
             times[runner.contender.name].append(1000 * max(runner.order()) / heat.steps)
     for runner in runners:
-        counts, checksums = zip(*runner.order(), strict=True)
+        counts, sketches = zip(*runner.order(), strict=True)
         if set(counts) != {heat.subject.parameters}:
             raise SystemExit(f"{runner.contender.name} trains {counts[0]} parameters, not {heat.subject.parameters}")
-        if runner.contender.exchanges and len(set(checksums)) > 1:
+        apart = np.linalg.norm(sketches[-1] - sketches[0], axis=1) > _ROUNDING * np.linalg.norm(sketches[0], axis=1)
+        if runner.contender.exchanges and apart.any():
             raise SystemExit(f"the replicas of {runner.contender.name} ended with different weights")
         runner.order()
     return times

@@ -2,7 +2,6 @@
 
 import os
 import time
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing import connection
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.tools.bench.subjects import SUBJECTS, Subject
+from hvdtrain.tools.verify import sketch
 
 ADDRESS = "BENCHMARK_ADDRESS"
 RANK, RANKS = (int(os.environ.get(f"OMPI_COMM_WORLD_{name}", alone)) for name, alone in (("RANK", 0), ("SIZE", 1)))
@@ -56,11 +56,9 @@ class Turns:
         self._report(time.monotonic() - self._began)
 
     def end_heat(self, trainable: Iterable[Any]) -> None:
-        count = checksum = 0
-        for array in map(np.ascontiguousarray, trainable):
-            assert np.isfinite(array).all()
-            count, checksum = count + array.size, zlib.crc32(array.data, checksum)
-        self._report((count, checksum))
+        sizes, sketches = zip(*((array.size, sketch.of(array)) for array in trainable), strict=True)
+        assert np.isfinite(sketches).all()
+        self._report((sum(sizes), np.array(sketches)))
 
     def monotonic(self) -> float:
         """A clock that stands still between turns."""
