@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.parallel import broadcast
+from hvdtrain.parallel import broadcast, sparse
 from hvdtrain.parallel.variables import host_copy, name_of
 from hvdtrain.runtime import control, devices, notices, world
 from hvdtrain.runtime.errors import TrainingError
@@ -34,7 +34,7 @@ def require_none(variables: Sequence[Any], checksums: Sequence[int], step: int) 
     broadcast.require_same_layout(variables)
     by_variable = zip(variables, zip(*control.collect(_TOPIC, checksums), strict=True), strict=True)
     drifted = [(variable, sums) for variable, sums in by_variable if len(set(sums)) > 1]
-    if not devices.round_alike():
+    if not devices.round_alike(with_slices=sparse.has_gathered()):
         rounded = [variable for variable, _ in drifted if _is_near_chiefs(variable)]
         if len(rounded) == len(drifted):
             notices.warn_once(

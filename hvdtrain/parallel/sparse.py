@@ -4,6 +4,8 @@ Adam squares each slice before it adds those of one row, so the optimizer must s
 would. That has one for each lookup. A lookup that all examples share, such as that of a position, is one lookup.
 """
 
+import types
+
 import tensorflow as tf
 
 from hvdtrain.parallel import batch_slice
@@ -11,9 +13,17 @@ from hvdtrain.parallel.collectives import Exchange
 
 _SHARED = "shared_lookups"
 
+_usage = types.SimpleNamespace(has_gathered=False)
+
+
+def has_gathered() -> bool:
+    """Whether this process has ever sent a sparse gradient."""
+    return bool(_usage.has_gathered)
+
 
 def gather(exchange: Exchange, values: tf.Tensor, rows: tf.Tensor, *, shared: bool) -> tuple[tf.Tensor, tf.Tensor]:
     """All ranks' slices. If `shared`, those for the same row at the same place in each rank's list are added."""
+    _usage.has_gathered = True
     if not shared:
         return exchange.concatenate(values), exchange.concatenate(rows)
     places = tf.range(tf.size(rows, tf.int64))

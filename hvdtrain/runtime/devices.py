@@ -66,13 +66,13 @@ def gpus_are_shared() -> bool:
     return _gpus_are_shared
 
 
-def round_alike() -> bool:
+def round_alike(*, with_slices: bool) -> bool:
     """Whether the same arithmetic gives the same bits on every rank. Every rank must call."""
     flags = re.search(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     threads = tf.config.threading.get_intra_op_parallelism_threads()
     kinds = control.collect("a comparison of devices", (world.current().device, flags and flags.group(), threads))
-    # A GPU adds the slices of a sparse gradient in no fixed order.
-    return len(set(kinds)) == 1 and world.current().device == "/CPU:0"
+    # A GPU adds the slices of a sparse gradient in no fixed order, and so do several threads.
+    return len(set(kinds)) == 1 and world.current().device == "/CPU:0" and (threads == 1 or not with_slices)
 
 
 def _settle(share: Placement, ranks_on_node: int) -> None:
