@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import keras
 import tensorflow as tf
 from keras._tf_keras.keras import models as tf_models
 from keras._tf_keras.keras import saving as tf_saving
+from tensorflow.python.ops import summary_ops_v2
 
 from hvdtrain.parallel.patching import replaced
 from hvdtrain.tools.verify.overlay import Overlay
@@ -30,7 +32,7 @@ _WRITERS = (
     (tf.train.Checkpoint, "save", "file_prefix"),
     (tf.train.Checkpoint, "write", "file_prefix"),
     (tf.train.CheckpointManager, "__init__", "directory"),
-    (tf.summary, "create_file_writer", "logdir"),
+    (summary_ops_v2, "create_file_writer_v2", "logdir"),
 )
 _READERS = (
     (keras.Model, "load_weights", "filepath"),
@@ -45,10 +47,23 @@ _READERS = (
 def saved_files(overlay: Overlay) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(overlay.installed())
-        for places, choose in ((_WRITERS, overlay.for_writing), (_READERS, overlay.for_reading)):
+        for places, choose in (
+            ([*_WRITERS, *_summary_writers()], overlay.for_writing),
+            (_READERS, overlay.for_reading),
+        ):
             for owner, name, argument in places:
                 stack.enter_context(_changed(owner, name, argument, choose))
         yield
+
+
+def _summary_writers() -> list[tuple[Any, str, str]]:
+    """Each way of importing `tf.summary` makes a module of its own."""
+    modules = {module for name, module in list(sys.modules.items()) if name.startswith("tensorflow.")}
+    return [
+        (module, "create_file_writer", "logdir")
+        for module in modules
+        if vars(module).get("create_file_writer") is summary_ops_v2.create_file_writer_v2
+    ]
 
 
 def run_folders(overlay: Overlay) -> contextlib.AbstractContextManager[None]:
