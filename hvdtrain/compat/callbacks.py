@@ -4,13 +4,12 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from hvdtrain.compat import arguments, job, reduction
 from hvdtrain.compat.rates import LearningRateScheduleCallback, LearningRateWarmupCallback
 from hvdtrain.parallel import broadcast
 from hvdtrain.parallel.optimizer import optimizers_of
-from hvdtrain.parallel.variables import variables_of
+from hvdtrain.parallel.variables import stored, variables_of
 from hvdtrain.runtime import control
 from hvdtrain.runtime.errors import InputError
 from hvdtrain.runtime.watch import arrivals
@@ -65,15 +64,11 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
             optimizer.build(model.trainable_variables)
 
     def _shared(self) -> list[Any]:
-        local = {id(_stored(variable)) for variable in self._local}
-        return [v for v in variables_of(self.model, optimizers_of(self.model)) if id(_stored(v)) not in local]
+        local = {id(stored(variable)) for variable in self._local}
+        return [v for v in variables_of(self.model, optimizers_of(self.model)) if id(stored(v)) not in local]
 
     def _broadcast(self) -> None:
         broadcast.broadcast_variables(self._shared(), root=self.root_rank)
-
-
-def _stored(variable: Any) -> tf.Variable:
-    return variable.value if isinstance(variable, keras.Variable) else variable
 
 
 class MetricAverageCallback(keras.callbacks.Callback):

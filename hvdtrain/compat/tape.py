@@ -16,6 +16,7 @@ from hvdtrain.compat.choices import Average, Compression
 from hvdtrain.compat.job import global_process_set
 from hvdtrain.compat.reduction import HorovodDistributor, Reduction, require_no_groups
 from hvdtrain.parallel import batch_slice
+from hvdtrain.parallel.variables import stored
 from hvdtrain.runtime.errors import InputError
 
 _calls_in: weakref.WeakKeyDictionary[tf.Graph, Counter[Reduction]] = weakref.WeakKeyDictionary()
@@ -120,7 +121,7 @@ class _NoOptimizer:
     built, scale_loss = True, None
 
     def _var_key(self, variable: Any) -> Any:
-        return (variable.value if isinstance(variable, keras.Variable) else variable)._unique_id
+        return stored(variable)._unique_id
 
 
 class _Reducer(HorovodDistributor):

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from hvdtrain.parallel import buckets
 from hvdtrain.parallel.collectives import Exchange
-from hvdtrain.parallel.variables import first_difference, is_random_state, layout_of, variables_of
+from hvdtrain.parallel.variables import first_difference, is_random_state, layout_of, stored, variables_of
 from hvdtrain.runtime import control, world
 from hvdtrain.runtime.errors import InputError
 
@@ -59,13 +59,10 @@ def overwrite(variables: Sequence[Any], root: int = 0) -> None:
     sizes = [math.prod(variable.shape) for variable in variables]
     with Exchange("broadcast") as exchange:
         for bucket in buckets.fill(zip(range(len(variables)), wire, sizes, strict=True), _BUCKET_BYTES):
-            received = exchange.broadcast(buckets.join([tf.cast(_stored(variables[i]), wire[i]) for i in bucket]), root)
+            own = [tf.cast(tf.convert_to_tensor(stored(variables[i])), wire[i]) for i in bucket]
+            received = exchange.broadcast(buckets.join(own), root)
             for i, piece in zip(bucket, buckets.split(received, [variables[i].shape for i in bucket]), strict=True):
                 variables[i].assign(tf.cast(piece, variables[i].dtype))
-
-
-def _stored(variable: Any) -> tf.Tensor:
-    return tf.convert_to_tensor(variable.value if isinstance(variable, keras.Variable) else variable)
 
 
 def _wire_type(dtype: tf.DType) -> tf.DType:

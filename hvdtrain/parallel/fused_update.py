@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.parallel.patching import replaced
+from hvdtrain.parallel.variables import stored
 from hvdtrain.runtime import world
 
 Kernel = Callable[[tf.Tensor, tf.Variable], object]
@@ -61,15 +62,14 @@ def _has_kernel(optimizer: Any) -> bool:
 def _update(optimizer: Any, may_compile: bool, grads: Sequence[Any], variables: Sequence[Any], rate: Any) -> None:
     rate = tf.convert_to_tensor(rate)
     kernel = (_sgd if type(optimizer) is keras.optimizers.SGD else _adam)(optimizer, tf.cast(rate, tf.float32))
-    for grad, variable in zip(grads, variables, strict=True):
-        stored = variable.value if isinstance(variable, keras.Variable) else variable
+    for grad, variable in zip(grads, map(stored, variables), strict=True):
         is_sparse = isinstance(grad, tf.IndexedSlices)
-        if is_sparse and may_compile and math.prod(stored.shape) >= _LARGE:
-            _compiled_for_slices(optimizer, grad, stored, rate)
-        elif is_sparse or stored.dtype != tf.float32 or rate.shape.rank != 0:
-            optimizer.update_step(grad, stored, rate)
+        if is_sparse and may_compile and math.prod(variable.shape) >= _LARGE:
+            _compiled_for_slices(optimizer, grad, variable, rate)
+        elif is_sparse or variable.dtype != tf.float32 or rate.shape.rank != 0:
+            optimizer.update_step(grad, variable, rate)
         else:
-            kernel(tf.cast(grad, tf.float32), stored)
+            kernel(tf.cast(grad, tf.float32), variable)
 
 
 def _sgd(optimizer: Any, rate: tf.Tensor) -> Kernel:

@@ -16,6 +16,7 @@ import tensorflow as tf
 from hvdtrain.parallel import batch_slice, buckets, compression, crossing, fused_update, sparse
 from hvdtrain.parallel.collectives import Exchange
 from hvdtrain.parallel.gradient_plan import Form, Planner
+from hvdtrain.parallel.variables import stored
 from hvdtrain.runtime import world
 from hvdtrain.runtime.errors import InputError
 
@@ -241,8 +242,7 @@ class Distributor:
         code = [*parts, *(part._learning_rate for part in parts), *(v.constraint for v in variables)]
         if not all(piece is None or type(piece).__module__.startswith("keras.") for piece in code):
             return False
-        stored = [v.value if isinstance(v, keras.Variable) else v for v in [*variables, *self._optimizer.variables]]
-        return len({variable.device for variable in stored}) == 1
+        return len({stored(variable).device for variable in [*variables, *self._optimizer.variables]}) == 1
 
 
 @contextlib.contextmanager

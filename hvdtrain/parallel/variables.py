@@ -45,8 +45,13 @@ def dtype_of(variable: Any) -> str:
     return str(tf.as_dtype(variable.dtype).name)
 
 
+def stored(variable: Any) -> Any:
+    """What TensorFlow holds for a variable of Keras's or of its own."""
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
 def host_copy(variable: Any) -> np.ndarray:
-    return np.asarray((variable.value if isinstance(variable, keras.Variable) else variable).numpy())
+    return np.asarray(stored(variable).numpy())
 
 
 def is_random_state(variable: Any) -> bool:
