@@ -61,6 +61,14 @@ READ_MOMENT = _process(
     caller="keras:layers.Normalization.call",
     reason="Makes a graph read the layer's variables, which a broadcast or a checkpoint may change after the trace.",
 )
+SWAP_AVERAGES = [
+    _process(
+        f"keras:callbacks.SwapEMAWeights.{name}",
+        "optimizer",
+        reason="Lets each rank swap its shard, if the optimizer is sharded.",
+    )
+    for name in ("_tf_swap_variables", "_tf_finalize_ema_values")
+]
 
 DRAW = {
     name: _step(
@@ -265,7 +273,20 @@ CONV2D = _step(
 UPDATE_STEP = _step(
     "keras:optimizers.Optimizer.update_step",
     "gradient, variable, learning_rate",
-    reason="Speed: uses TensorFlow's fused kernels for Adam and SGD on a CPU, in any traced update.",
+    reason="Speed: uses TensorFlow's fused kernels for Adam and SGD on a CPU, in any traced update. "
+    "A sharded optimizer skips the variables of other ranks here.",
+)
+CLIP = _step(
+    "keras:optimizers.Optimizer._clip_gradients",
+    "grads",
+    caller="keras:optimizers.Optimizer._backend_apply_gradients",
+    reason="Takes the norms of sharded gradients over all ranks.",
+)
+CHECK_FINITE = _step(
+    "keras:optimizers.LossScaleOptimizer.check_finite",
+    "grads",
+    caller="keras:optimizers.LossScaleOptimizer._common_apply",
+    reason="Skips the update on all ranks if any shard of a gradient has overflowed.",
 )
 
 OPTIMIZER_APPLY, OPTIMIZER_APPLY_GRADIENTS = (
@@ -277,6 +298,27 @@ SCALE_LOSS = _instance(
     "loss",
     caller="keras:Model.train_step",
     reason="Weights the loss by this rank's share of the batch.",
+)
+BUILD_OPTIMIZER, ADD_SLOT, ASSIGN_SLOT = (
+    _instance(path, parameters, reason="Keeps only this rank's shard of each slot that a sharded optimizer builds.")
+    for path, parameters in (
+        ("keras:optimizers.Optimizer.build", "variables"),
+        ("keras:optimizers.Optimizer.add_variable_from_reference", "reference_variable, ..."),
+        ("tensorflow.python.ops.resource_variable_ops:ResourceVariable.assign", "value, ..."),
+    )
+)
+FINALIZE = _instance(
+    "keras:optimizers.Optimizer.finalize_variable_values",
+    "var_list",
+    reason="Gathers the moving averages of a sharded optimizer.",
+)
+SAVE_OPTIMIZER, LOAD_OPTIMIZER = (
+    _instance(
+        f"keras:optimizers.Optimizer.{name}",
+        "store",
+        reason="Keeps shards out of Keras's files, and takes this rank's from a file with the whole state.",
+    )
+    for name in ("save_own_variables", "load_own_variables")
 )
 MOMENTS = _instance(
     "keras:layers.BatchNormalization._moments",

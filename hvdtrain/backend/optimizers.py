@@ -13,6 +13,11 @@ def parts_of(optimizer: keras.Optimizer) -> Iterator[keras.Optimizer]:
         yield from parts_of(part)
 
 
+def is_wrapper(optimizer: keras.Optimizer) -> bool:
+    """Whether it leaves the update to the optimizers inside it."""
+    return hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "optimizers")
+
+
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """The compiled optimizer, and those that a model with its own `train_step` holds as attributes."""
     held = [getattr(model, "optimizer", None)]

@@ -29,6 +29,12 @@ lookup_table = Attribute[tf.lookup.StaticHashTable]("keras:layers.StringLookup.l
 idf_weights = Attribute[Any]("keras:layers.StringLookup.idf_weights_const")
 lookup_of = Attribute[keras.Layer]("keras:layers.TextVectorization._lookup_layer")
 uncast_value = Attribute[tf.Variable]("keras:Variable._value")
+variable_shape = Attribute[tuple[int, ...]]("keras:Variable._shape")
+variable_ndim = Attribute[int]("keras:Variable._ndim")
+variable_of_handle = Function[tf.Variable]("tensorflow.python.ops.resource_variable_ops:BaseResourceVariable")
+anonymous_name = Function[str]("tensorflow.python.eager.context:anonymous_name", "")
+create_handle_data = Function[object]("tensorflow.python.ops.handle_data_util:create_handle_data", "shape, dtype")
+set_handle_data = Function[None]("tensorflow.python.ops.handle_data_util:set_handle_data", "target_t, handle_data")
 unique_id = Attribute[str]("tensorflow.python.ops.resource_variable_ops:ResourceVariable._unique_id")
 mask_of = Function[tf.Tensor | None](f"{_COMMON}.masking:get_keras_mask", "x")
 set_mask = Function[None](f"{_COMMON}.masking:set_keras_mask", "x, mask")
@@ -76,6 +82,13 @@ numpy_unless_ragged = Function[np.ndarray | tf.RaggedTensor](
 iterations = Attribute[keras.Variable]("keras:optimizers.Optimizer._iterations")
 rate_or_schedule = Attribute[object]("keras:optimizers.Optimizer._learning_rate")
 variables_trained_by = Attribute[list[keras.Variable]]("keras:optimizers.Optimizer._trainable_variables")
+own_variables = Attribute[list[keras.Variable]]("keras:optimizers.Optimizer._variables")
+muon_uses_adamw = Method[bool]("keras:optimizers.Muon._should_use_adamw", "variable")
+# The methods that see the gradients of all variables together.
+WHOLE_UPDATE = [
+    Declaration(f"keras:optimizers.Optimizer.{name}")
+    for name in ("apply", "apply_gradients", "_backend_apply_gradients", "_backend_update_step", "_clip_gradients")
+]
 variable_index = Method[int]("keras:optimizers.Optimizer._get_variable_index", "variable")
 adam_momentums = Attribute[list[keras.Variable]]("keras:optimizers.Adam._momentums")
 adam_velocities = Attribute[list[keras.Variable]]("keras:optimizers.Adam._velocities")
@@ -112,6 +125,7 @@ function_attributes = Attribute[dict[str, object]](f"{_TRACING}.concrete_functio
 uses_autograph = Attribute[bool](f"{_TRACING}.polymorphic_function:Function._autograph")
 functions_of = Attribute[dict[str, object]]("tensorflow:Graph._functions")
 outer_graph = Attribute[tf.Graph | None]("tensorflow.python.framework.func_graph:FuncGraph.outer_graph")
+watched_variables = Attribute[Any]("tensorflow.python.framework.func_graph:FuncGraph._watched_variables")
 is_branch_or_loop = Attribute[bool](
     "tensorflow.python.ops.control_flow_v2_func_graphs:ControlFlowFuncGraph.is_control_flow_graph"
 )

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.backend import private
+from hvdtrain.backend.shards import SHARD
 from hvdtrain.errors import InputError
 
 Variable: TypeAlias = "keras.Variable | tf.Variable"
@@ -111,8 +112,13 @@ def _walk(thing: object) -> Iterator[Variable]:
         )
 
 
+def whole_shape(variable: Variable) -> tuple[int, ...]:
+    """The same on all ranks, also where each holds only a shard."""
+    return shard.whole if (shard := SHARD.get(variable)) else tuple(int(n) for n in variable.shape)
+
+
 def layout_of(variables: Sequence[Variable]) -> Layout:
-    return [(name_of(v), tuple(int(n) for n in v.shape), dtype_of(v)) for v in variables]
+    return [(name_of(v), whole_shape(v), dtype_of(v)) for v in variables]
 
 
 def first_difference(one: Layout, other: Layout) -> tuple[str, str] | None:

@@ -1,13 +1,24 @@
 """Giving every rank one rank's variables."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import keras
 import tensorflow as tf
 
 from hvdtrain.backend import moments, private, xla
-from hvdtrain.backend.variables import Variable, first_difference, is_random_state, layout_of, stored, variables_of
+from hvdtrain.backend.shards import SHARD
+from hvdtrain.backend.slots import ASSIGNED_FOR
+from hvdtrain.backend.variables import (
+    Variable,
+    first_difference,
+    host_copy,
+    is_random_state,
+    layout_of,
+    stored,
+    variables_of,
+)
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import buckets, same_layers
 from hvdtrain.parallel.collectives import Exchange
@@ -15,6 +26,8 @@ from hvdtrain.runtime import control, world
 
 _SAME_MODEL = "build the same model and optimizer on every rank"
 _BUCKET_BYTES = 32 * 2**20
+# MPI counts elements in an int.
+_MOST_ELEMENTS = 2**30
 _WIRE_TYPES = (tf.uint8, tf.int8, tf.int32, tf.int64, tf.bfloat16, tf.float16, tf.float32, tf.float64)
 
 
@@ -22,8 +35,9 @@ _WIRE_TYPES = (tf.uint8, tf.int8, tf.int32, tf.int64, tf.bfloat16, tf.float16, t
 def broadcast_variables(*objects: object, root: int = 0) -> None:
     """Overwrite the variables of models, optimizers and lists of variables with those of rank `root`.
 
-    Every rank must call, eagerly or in a `tf.function`. The state of random layers is left alone. Layers that
-    differ between ranks in anything but their variables, such as a vocabulary, are refused.
+    Every rank must call, eagerly or in a `tf.function`. The state of random layers is left alone, and so are the shards
+    of a sharded optimizer. Layers that differ between ranks in anything but their variables, such as a vocabulary,
+    are refused.
     """
     size = world.current().size
     if not 0 <= root < size:
@@ -39,11 +53,13 @@ def broadcast_variables(*objects: object, root: int = 0) -> None:
     def compare() -> None:
         require_same_layout(variables)
         description.require_same()
+        _require_same_progress(variables)
 
     with moments.following(description.layers):
         if tf.executing_eagerly():
             compare()
-            overwrite(variables, root)
+            with _copies_following(variables):
+                overwrite(variables, root)
         elif xla.is_tracing():
             # XLA cannot call Python. Horovod still refuses messages that differ in length.
             overwrite(variables, root)
@@ -51,6 +67,33 @@ def broadcast_variables(*objects: object, root: int = 0) -> None:
             # The models are compared when the graph runs, because ranks may trace at different moments.
             with tf.control_dependencies([tf.numpy_function(compare, [], [])]):
                 overwrite(variables, root)
+
+
+def _require_same_progress(variables: Sequence[Variable]) -> None:
+    """Shards cannot be broadcast, so they must be those of one optimizer already."""
+    if not any(map(SHARD.get, variables)):
+        return
+    steps = [int(host_copy(variable)) for variable in variables if variable.name == "iteration"]
+    if not control.are_equal("a comparison of models", steps):
+        raise InputError(
+            "the ranks' sharded optimizers have taken different numbers of steps, as when only one has loaded a file; "
+            "load it on every rank"
+        )
+
+
+@contextlib.contextmanager
+def _copies_following(variables: Sequence[Variable]) -> Iterator[None]:
+    """A sharded slot that was built as a copy of its variable stays one, when the block changes the variable."""
+
+    def source(slot: Variable) -> tf.Tensor:
+        shard, variable = SHARD.get(slot), ASSIGNED_FOR.get(slot)
+        assert shard is not None and variable is not None
+        return shard.of(stored(variable).read_value())
+
+    copies = [v for v in variables if ASSIGNED_FOR.get(v) is not None and tf.reduce_all(stored(v) == source(v))]
+    yield
+    for slot in copies:
+        slot.assign(tf.raw_ops.DeepCopy(x=source(slot)))
 
 
 def broadcast_again(model: keras.Layer) -> None:
@@ -78,15 +121,24 @@ def require_same_layout(variables: Sequence[Variable], advice: str = _SAME_MODEL
 
 
 def overwrite(variables: Sequence[Variable], root: int = 0) -> None:
-    """Broadcast exactly these variables. Every rank must call."""
+    """Broadcast these variables, unless they are shards. Every rank must call."""
+    variables = [variable for variable in variables if not SHARD.get(variable)]
     wire = [_wire_type(tf.as_dtype(variable.dtype)) for variable in variables]
     sizes = [math.prod(variable.shape) for variable in variables]
     with Exchange("broadcast") as exchange:
         for bucket in buckets.fill(zip(range(len(variables)), wire, sizes, strict=True), _BUCKET_BYTES):
             own = [tf.cast(tf.convert_to_tensor(stored(variables[i])), wire[i]) for i in bucket]
-            received = exchange.broadcast(buckets.join(own), root)
+            received = _broadcast(exchange, buckets.join(own), sum(sizes[i] for i in bucket), root)
             for i, piece in zip(bucket, buckets.split(received, [variables[i].shape for i in bucket]), strict=True):
                 variables[i].assign(tf.cast(piece, variables[i].dtype))
+
+
+def _broadcast(exchange: Exchange, tensor: tf.Tensor, size: int, root: int) -> tf.Tensor:
+    if size <= _MOST_ELEMENTS:
+        return exchange.broadcast(tensor, root)
+    flat, starts = tf.reshape(tensor, [-1]), range(0, size, _MOST_ELEMENTS)
+    bounds = (tf.constant([start, min(start + _MOST_ELEMENTS, size)], tf.int64) for start in starts)
+    return tf.concat([exchange.broadcast(flat[ends[0] : ends[1]], root) for ends in bounds], 0)
 
 
 def _wire_type(dtype: tf.DType) -> tf.DType:

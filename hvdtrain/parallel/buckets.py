@@ -1,12 +1,19 @@
 """Grouping tensors into messages."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
 Shape: TypeAlias = "Sequence[int] | tf.Tensor"
+
+
+class Route(NamedTuple):
+    """How a joined bucket is summed. `start` returns the wait, and `shapes` are those of the tensors that arrive."""
+
+    start: Callable[[tf.Tensor], Callable[[], tf.Tensor]]
+    shapes: Sequence[Shape]
 
 
 def fill(entries: Iterable[tuple[int, tf.DType, int]], limit: int) -> list[list[int]]:

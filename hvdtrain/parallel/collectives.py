@@ -90,9 +90,12 @@ class Exchange:
             _OPS.HvdtrainAllgather, tensor, **({} if self._alone else static_shapes.exchange_arguments())
         )()
 
-    def reduce_scatter(self, tensor: tf.Tensor) -> tf.Tensor:
+    def start_reduce_scatter(self, tensor: tf.Tensor) -> Pending:
         """This rank's rows of the sum. Where they do not divide evenly, the first ranks have one more."""
-        return self._start(_OPS.HvdtrainReducescatter, tensor)()
+        return self._start(_OPS.HvdtrainReducescatter, tensor)
+
+    def reduce_scatter(self, tensor: tf.Tensor) -> tf.Tensor:
+        return self.start_reduce_scatter(tensor)()
 
     def broadcast(self, tensor: tf.Tensor, root: int) -> tf.Tensor:
         return self._start(_OPS.HvdtrainBroadcast, tensor, root_rank=root)()

@@ -2,7 +2,7 @@
 
 import enum
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -32,7 +32,8 @@ def form_of(gradient: Gradient) -> Form:
 class Planner:
     """Remembers what the ranks have agreed for one optimizer."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_sharded: Callable[[], bool] = bool) -> None:
+        self.is_sharded = is_sharded
         self._traced: dict[tuple[str, ...], list[Form]] = {}
         self.has_slices = False
 
@@ -59,11 +60,13 @@ class Planner:
 
 
 def _agree(own: list[Form], variables: Sequence[Variable], planner: Planner) -> list[Form]:
-    shapes = zlib.crc32(repr([tuple(variable.shape) for variable in variables]).encode())
+    shapes = zlib.crc32(repr([tuple(variable.shape) for variable in variables]).encode(), planner.is_sharded())
     agreed_shapes, highest = control.allreduce("an optimizer's apply", (shapes, bytes(own)), _merged)
     if agreed_shapes < 0:
         advice = "build the same model and train the same variables on every rank, with None for a missing gradient"
         broadcast.require_same_layout(variables, advice)
+        if not control.are_equal("an optimizer's apply", planner.is_sharded()):
+            raise InputError("the optimizer is sharded on some ranks only; give shard=True on all of them or on none")
     plan = list(map(Form, highest))
     if dead := [name_of(v) for v, form in zip(variables, plan, strict=True) if form is Form.NONE]:
         notices.warn_once(

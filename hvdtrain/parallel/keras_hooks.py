@@ -15,6 +15,7 @@ from hvdtrain.backend.xla import Request
 from hvdtrain.parallel import batch_norm, randomness, static_shapes
 from hvdtrain.parallel.compilation import Compilation
 from hvdtrain.parallel.optimizer import DistributedOptimizer, distributor_of
+from hvdtrain.parallel.sharding import state as sharding
 from hvdtrain.runtime.scoped import assigned
 
 _XLA_REQUEST = Attachment[Request]("jit_compile")
@@ -32,6 +33,8 @@ def install() -> None:
     hooks.MAKE_LAYER.install(owners.register)
     hooks.READ_MOMENT.install(moments.read, on=keras.layers.Normalization)
     hooks.CALL_GRAPH.install(static_shapes.call_graph)
+    for hook in hooks.SWAP_AVERAGES:
+        hook.install(sharding.swap_averages)
 
 
 def _compile(original: Callable[..., None], model: keras.Model, *args: Any, **kwargs: Any) -> None:

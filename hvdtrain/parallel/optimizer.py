@@ -14,6 +14,9 @@ from hvdtrain.backend.variables import Gradient, Variable, key_of
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import averaged, gradient_allreduce, step_scope, trial, update, weighting
 from hvdtrain.parallel.gradient_plan import Form, Planner
+from hvdtrain.parallel.sharding import state as sharding
+from hvdtrain.parallel.sharding.layout import Bucket
+from hvdtrain.parallel.sharding.sharded_update import ShardedUpdate
 from hvdtrain.parallel.update import Apply
 from hvdtrain.parallel.weighting import GradientWeights, Scale
 from hvdtrain.runtime import world
@@ -23,7 +26,9 @@ AnyOptimizer = TypeVar("AnyOptimizer")
 _COMPRESSIONS = ("none", "fp16")
 
 
-def DistributedOptimizer(optimizer: AnyOptimizer, *, compression: str | None = None) -> AnyOptimizer:
+def DistributedOptimizer(
+    optimizer: AnyOptimizer, *, compression: str | None = None, shard: bool = False
+) -> AnyOptimizer:
     """Make a Keras optimizer average its gradients over the ranks, in place, and return it.
 
     Its `apply` and `apply_gradients` must then be called by every rank, and take a further argument,
@@ -32,12 +37,18 @@ def DistributedOptimizer(optimizer: AnyOptimizer, *, compression: str | None = N
     Args:
         optimizer: Any Keras 3 optimizer. With a `LossScaleOptimizer`, pass that one, not the one inside.
         compression: "fp16" halves the bytes that dense gradients take on the wire.
+        shard: Keep and update one Nth of the optimizer's state on each rank, to save memory. The result is the same.
+            Only the checkpoints of a run folder then hold that state, not the files that Keras saves.
     """
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise InputError(f"{optimizer!r} is not a Keras 3 optimizer; pass one, such as keras.optimizers.Adam()")
     if compression is not None and compression not in _COMPRESSIONS:
         raise InputError(f"compression {compression!r} is unknown; choose from {', '.join(_COMPRESSIONS)}")
     existing = [found for part in parts_of(optimizer) if (found := distributor_of(part))]
+    if shard or sharding.is_sharded(optimizer):
+        if not sharding.is_sharded(optimizer) and any(found.planner.has_traced for found in existing):
+            raise InputError("the optimizer is in use in a traced step already; give shard=True before the first step")
+        sharding.shard(optimizer)
     distributor = distributor_of(optimizer)
     if distributor is None:
         distributor = existing[0].for_outer(optimizer) if existing else Distributor(optimizer)
@@ -62,7 +73,7 @@ class Distributor:
     def __init__(self, optimizer: keras.Optimizer) -> None:
         self.compression: str | None = None
         self.may_compile = True
-        self.planner = Planner()
+        self.planner = Planner(lambda: sharding.is_sharded(optimizer))
         self._optimizer = optimizer
         earlier = distributor_of(optimizer)
         self.plain_scale_loss: Callable[[tf.Tensor], tf.Tensor] = (
@@ -163,7 +174,10 @@ class Distributor:
     def reduce_and_apply(
         self, apply: Apply, grads: list[Gradient], variables: list[Variable], weight: "Scale | None"
     ) -> None:
-        """Agree on which gradients exist, weight them, sum them over the ranks, divide, and update."""
+        """Agree on which gradients exist, weight them, sum them over the ranks, divide, and update.
+
+        A sharded optimizer gets only this rank's shard of each sum, and the ranks then gather the new weights.
+        """
         weights = GradientWeights(self._optimizer, list(map(key_of, variables)), weight)
         is_averaged = averaged.are_all(grads)
         if is_averaged and weight is not None:
@@ -177,12 +191,27 @@ class Distributor:
         if all(grad is None for grad in grads):
             return None
         compiled = self.may_compile and update.suits_xla(self._optimizer, grads, variables)
+        sharded = (
+            ShardedUpdate(self._optimizer, apply, grads, variables) if sharding.is_sharded(self._optimizer) else None
+        )
         sums, scale = grads, 1.0
         if not is_averaged:
-            sums, scale = self._allreduce(grads, forms, variables, weights, self.postscale(), leave_division=compiled)
+            sums, scale = self._allreduce(
+                grads,
+                forms,
+                variables,
+                weights,
+                self.postscale(),
+                sharded.buckets if sharded else (),
+                divide=not compiled,
+            )
+        if sharded:
+            apply, sums = sharded.apply, sharded.own(sums)
         if compiled:
-            return update.with_xla(apply, sums, scale, variables)
-        return update.in_place(apply, sums, scale, variables, self._optimizer, may_compile=self.may_compile)
+            updated = update.with_xla(apply, sums, scale, variables)
+        else:
+            updated = update.in_place(apply, sums, scale, variables, self._optimizer, may_compile=self.may_compile)
+        return sharded.allgather(updated) if sharded else None
 
     def average(self, grads: list[Gradient], variables: list[Variable]) -> list[Gradient]:
         """The path of `reduce_and_apply` up to the update. Every rank must call."""
@@ -192,7 +221,7 @@ class Distributor:
             under_way.roll_call("average_gradients")
         weights = GradientWeights(self._optimizer, list(map(key_of, variables)), None, is_update=False)
         grads, forms = self.planner.conform(grads, variables)
-        means, _ = self._allreduce(grads, forms, variables, weights, 1.0, leave_division=False)
+        means, _ = self._allreduce(grads, forms, variables, weights, 1.0, (), divide=True)
         means = [None if mean is None else tf.cast(mean, v.dtype) for mean, v in zip(means, variables, strict=True)]
         averaged.note(means)
         return means
@@ -204,11 +233,19 @@ class Distributor:
         variables: list[Variable],
         weights: GradientWeights,
         postscale: float,
+        sharded: Sequence[Bucket],
         *,
-        leave_division: bool,
+        divide: bool,
     ) -> "tuple[list[Gradient], Scale]":
         # The self-check would take the rounding of float16 for a difference.
         as_float16 = self.compression == "fp16" and not trial.current()
         return gradient_allreduce.allreduce(
-            grads, forms, variables, weights, postscale=postscale, as_float16=as_float16, leave_division=leave_division
+            grads,
+            forms,
+            variables,
+            weights,
+            postscale=postscale,
+            as_float16=as_float16,
+            leave_division=not divide,
+            sharded=sharded,
         )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import keras
 import numpy as np
 
+from hvdtrain.backend.shards import SHARD
 from hvdtrain.backend.variables import (
     UNLISTED,
     MetricsOf,
@@ -66,7 +67,8 @@ class Checkpointer:
         """The variables that must be equal on all ranks."""
         metrics = [item for item in self._state.values() if isinstance(item, keras.Metric | MetricsOf)]
         local = set(map(id, variables_of(metrics, self.statistics.variables)))
-        return [v for v in variables_of(list(self._state.values())) if id(v) not in local and not is_random_state(v)]
+        variables = variables_of(list(self._state.values()))
+        return [v for v in variables if id(v) not in local and not is_random_state(v) and not SHARD.get(v)]
 
     def restore(self, saved: Checkpoint) -> None:
         checkpoint.restore(self._state, saved)

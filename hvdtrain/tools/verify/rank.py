@@ -28,6 +28,7 @@ def main(task: Task, seed: int, program: list[str]) -> None:
     import keras
     import tensorflow as tf
 
+    from hvdtrain.parallel.sharding import state as sharding
     from hvdtrain.tools.verify import recorder
 
     gc.freeze()
@@ -46,7 +47,12 @@ def main(task: Task, seed: int, program: list[str]) -> None:
         return original(seed if given is None and world.existing() is None else given, *args, **kwargs)
 
     try:
-        with assigned(startup, start=start), recorder.recorded(task, on_end=end):
+        # The recorder needs whole gradients, and sharding does not change them.
+        with (
+            assigned(startup, start=start),
+            assigned(sharding, shard=lambda optimizer: None),
+            recorder.recorded(task, on_end=end),
+        ):
             _execute(program)
     except SystemExit as request:
         if request.code:
