@@ -1,18 +1,18 @@
-"""Making a Keras optimizer keep shards of its slots, and work on shards of the model's variables.
+"""Making a Keras optimizer keep only shards of its slots.
 
 A *slot* is state that an optimizer keeps for one of the model's variables, such as Adam's momentum.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 import keras
 import tensorflow as tf
 
-from hvdtrain.backend import graphs, hooks, private
+from hvdtrain.backend import hooks, private
 from hvdtrain.backend.attachments import Attachment
 from hvdtrain.backend.shards import SHARD, Shard
-from hvdtrain.backend.variables import Variable, key_of, stored
+from hvdtrain.backend.variables import Variable, key_of
 
 # Of a slot that the optimizer's `build` has assigned: the variable that it is for.
 ASSIGNED_FOR = Attachment[Variable]("assigned_for")
@@ -73,50 +73,3 @@ def cut_as_made(optimizer: keras.Optimizer, shards: Mapping[str, Shard]) -> Iter
 
         stack.enter_context(hooks.ADD_SLOT.installed(add, on=optimizer))
         yield
-
-
-@contextlib.contextmanager
-def standing_in(optimizer: keras.Optimizer, shards: Mapping[str, Shard]) -> Iterator[dict[str, Variable]]:
-    """Yields, by key, what stands for each of the optimizer's variables in the block.
-
-    A shard's stand-in is a variable that lives only for one run of the graph, so it adds nothing to the state.
-    """
-    attribute, trained = private.variables_trained_by.name, private.variables_trained_by(optimizer)
-    partial = [v for v in trained if key_of(v) in shards and not shards[key_of(v)].is_whole]
-    stand_ins = {key_of(v): _stand_in(v, shards[key_of(v)]) for v in partial}
-    by_key = {key_of(variable): variable for variable in trained} | stand_ins
-    vars(optimizer)[attribute] = [by_key[key_of(variable)] for variable in trained]
-    try:
-        yield by_key
-    finally:
-        vars(optimizer)[attribute] = trained
-        _unwatch(list(stand_ins.values()))
-
-
-def _stand_in(variable: Variable, shard: Shard) -> tf.Variable:
-    """It has the variable's key and names, by which an optimizer finds its slots and decides on weight decay."""
-    whole = stored(variable)
-    with tf.device(whole.device):
-        handle = tf.raw_ops.VarHandleOp(dtype=whole.dtype, shape=shard.shape, shared_name=private.anonymous_name())
-        private.set_handle_data(handle, private.create_handle_data(tf.TensorShape(shard.shape), whole.dtype))
-        stand_in = private.variable_of_handle(
-            trainable=False,
-            shape=shard.shape,
-            dtype=whole.dtype,
-            handle=handle,
-            handle_name=whole.name.removesuffix(":0"),
-            unique_id=key_of(whole),
-        )
-        value = shard.of(whole.read_value()) if shard.size else tf.zeros(shard.shape, whole.dtype)
-        stand_in.assign(value, read_value=False)
-    stand_in.path = getattr(variable, "path", whole.name)
-    return stand_in
-
-
-def _unwatch(stand_ins: Sequence[tf.Variable]) -> None:
-    """A graph lists the variables that it uses, and refuses to run once one of them is gone."""
-    graph = None if tf.executing_eagerly() else graphs.current()
-    while graph is not None and (watched := private.watched_variables(graph, None)) is not None:
-        for stand_in in stand_ins:
-            watched.discard(stand_in)
-        graph = private.outer_graph(graph)

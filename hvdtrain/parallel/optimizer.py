@@ -1,5 +1,6 @@
 """`DistributedOptimizer`. `Distributor.reduce_and_apply` is the whole path of a gradient, from tape to update."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -191,27 +192,17 @@ class Distributor:
         if all(grad is None for grad in grads):
             return None
         compiled = self.may_compile and update.suits_xla(self._optimizer, grads, variables)
-        sharded = (
-            ShardedUpdate(self._optimizer, apply, grads, variables) if sharding.is_sharded(self._optimizer) else None
-        )
-        sums, scale = grads, 1.0
+        sharded = ShardedUpdate(self._optimizer, grads, variables) if sharding.is_sharded(self._optimizer) else None
+        sums, scale, scattered = grads, 1.0, sharded.buckets if sharded else []
         if not is_averaged:
             sums, scale = self._allreduce(
-                grads,
-                forms,
-                variables,
-                weights,
-                self.postscale(),
-                sharded.buckets if sharded else (),
-                divide=not compiled,
+                grads, forms, variables, weights, self.postscale(), scattered, divide=not compiled
             )
-        if sharded:
-            apply, sums = sharded.apply, sharded.own(sums)
-        if compiled:
-            updated = update.with_xla(apply, sums, scale, variables)
-        else:
-            updated = update.in_place(apply, sums, scale, variables, self._optimizer, may_compile=self.may_compile)
-        return sharded.allgather(updated) if sharded else None
+        sums = sharded.own(sums) if sharded else sums
+        with sharded.on_shards() if sharded else contextlib.nullcontext(variables) as updated:
+            if compiled:
+                return update.with_xla(apply, sums, scale, updated)
+            return update.in_place(apply, sums, scale, updated, self._optimizer, may_compile=self.may_compile)
 
     def average(self, grads: list[Gradient], variables: list[Variable]) -> list[Gradient]:
         """The path of `reduce_and_apply` up to the update. Every rank must call."""

@@ -18,7 +18,7 @@ from hvdtrain.parallel.weighting import Scale
 from hvdtrain.runtime.scoped import assigned
 
 # The optimizer's own `apply`: gradients, and their variables or None.
-Apply = Callable[[list[Gradient], Any], Any]
+Apply = Callable[[list[Gradient], Any], None]
 
 
 class _Thread(threading.local):
@@ -47,13 +47,13 @@ def suits_xla(optimizer: keras.Optimizer, grads: list[Gradient], variables: list
     return len({stored(variable).device for variable in [*variables, *optimizer.variables]}) == 1
 
 
-def with_xla(apply: Apply, sums: list[Gradient], scale: Scale, variables: list[Variable]) -> Any:
+def with_xla(apply: Apply, sums: list[Gradient], scale: Scale, variables: list[Variable]) -> None:
     """XLA fuses the division with the optimizer's arithmetic."""
 
-    def update(sums: list[Gradient], scale: Scale) -> object:
-        return _update(apply, sums, scale, variables)
+    def update(sums: list[Gradient], scale: Scale) -> None:
+        _update(apply, sums, scale, variables)
 
-    return tf.function(update, jit_compile=True, autograph=False)(sums, scale)
+    tf.function(update, jit_compile=True, autograph=False)(sums, scale)
 
 
 def in_place(
@@ -64,13 +64,13 @@ def in_place(
     optimizer: keras.Optimizer,
     *,
     may_compile: bool,
-) -> Any:
+) -> None:
     """As part of the code that calls it, whether that is eager, a graph or compiled."""
     with fused_update.kernels(optimizer, may_compile=may_compile):
-        return _update(apply, sums, scale, variables)
+        _update(apply, sums, scale, variables)
 
 
-def _update(apply: Apply, sums: list[Gradient], scale: Scale, variables: list[Variable]) -> object:
+def _update(apply: Apply, sums: list[Gradient], scale: Scale, variables: list[Variable]) -> None:
     means = [
         None if total is None else tf.cast(scaled(total, scale), variable.dtype)
         for total, variable in zip(sums, variables, strict=True)
@@ -81,4 +81,4 @@ def _update(apply: Apply, sums: list[Gradient], scale: Scale, variables: list[Va
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "Gradients do not exist")
         stack.enter_context(assigned(_thread, is_updating=True))
-        return apply(means, variables)
+        apply(means, variables)

@@ -7,31 +7,30 @@ clipping, and a loss scaler's test for overflow, are taken over all ranks.
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
 
-from hvdtrain.backend import hooks, private, slots, xla
+from hvdtrain.backend import hooks, private, xla
 from hvdtrain.backend.optimizers import parts_of
 from hvdtrain.backend.shards import Shard
 from hvdtrain.backend.variables import Gradient, Variable, key_of
 from hvdtrain.parallel import collectives
 from hvdtrain.parallel.gradient_allreduce import scaled
 from hvdtrain.parallel.sharding import state, weights
-from hvdtrain.parallel.update import Apply
 from hvdtrain.runtime import world
 
 
 class ShardedUpdate:
-    """One update of `variables`. Call `own`, `apply` and `allgather`, on every rank.
+    """One update of `variables`. Every rank must make it.
 
     Attributes:
         buckets: Those of all the optimizer's parts.
     """
 
-    def __init__(self, optimizer: keras.Optimizer, apply: Apply, grads: list[Gradient], variables: list[Variable]):
-        self._optimizer, self._apply, self._layouts = optimizer, apply, state.layouts_of(optimizer)
+    def __init__(self, optimizer: keras.Optimizer, grads: list[Gradient], variables: list[Variable]) -> None:
+        self._optimizer, self._variables, self._layouts = optimizer, variables, state.layouts_of(optimizer)
         self.buckets = [bucket for _, layout in self._layouts for bucket in layout.buckets]
         self._shards = {key: shard for _, layout in self._layouts for key, shard in layout.shards.items()}
         self._keys = list(map(key_of, variables))
@@ -54,23 +53,18 @@ class ShardedUpdate:
             for total, key in zip(sums, self._keys, strict=True)
         ]
 
-    def apply(self, means: list[Gradient], variables: list[Variable]) -> list[tf.Tensor]:
-        """Update the shards, and return the messages for `allgather`."""
-        stand_ins: dict[str, Variable] = {}
-        with contextlib.ExitStack() as stack:
-            for part, layout in self._layouts:
-                stand_ins |= stack.enter_context(slots.standing_in(part, layout.shards))
+    @contextlib.contextmanager
+    def on_shards(self) -> Iterator[list[Variable]]:
+        """Yields what to update in place of the variables. When the block ends, all ranks have the new weights."""
+        with weights.changed_in_shards(self._layouts) as stand_ins, contextlib.ExitStack() as stack:
+            for part, _ in self._layouts:
                 stack.enter_context(hooks.CLIP.installed(functools.partial(self._clip, part), on=part))
                 if not state.is_elementwise(part):
                     stack.enter_context(hooks.UPDATE_STEP.installed(_update_unless_empty, on=part))
             for part in parts_of(self._optimizer):
                 if isinstance(part, keras.optimizers.LossScaleOptimizer):
                     stack.enter_context(hooks.CHECK_FINITE.installed(_are_finite_everywhere, on=part))
-            self._apply(means, [stand_ins.get(key_of(variable), variable) for variable in variables])
-            return [weights.message(bucket, stand_ins) for bucket in self.buckets]
-
-    def allgather(self, messages: list[tf.Tensor]) -> None:
-        weights.allgather(self.buckets, messages)
+            yield [stand_ins.get(key_of(variable), variable) for variable in self._variables]
 
     @tf.autograph.experimental.do_not_convert
     def _clip(

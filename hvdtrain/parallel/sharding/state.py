@@ -120,7 +120,7 @@ def _finalize(optimizer: keras.Optimizer, original: Callable[..., None], var_lis
     """Give the variables their moving averages. Every rank must call."""
     if not optimizer.use_ema or (found := _LAYOUT.get(optimizer)) is None:
         return original(var_list)
-    with weights.changed_in_shards(optimizer, found) as stand_ins:
+    with weights.changed_in_shards([(optimizer, found)]) as stand_ins:
         return original([stand_ins.get(key_of(variable), variable) for variable in var_list])
 
 
@@ -130,5 +130,5 @@ def swap_averages(
     """Replaces the methods of `SwapEMAWeights` that copy between the variables and their averages."""
     if (found := _LAYOUT.get(optimizer)) is None:
         return original(callback, optimizer)
-    with weights.changed_in_shards(optimizer, found):
+    with weights.changed_in_shards([(optimizer, found)]):
         return original(callback, optimizer)

@@ -6,33 +6,34 @@ from collections.abc import Iterator, Mapping, Sequence
 import keras
 import tensorflow as tf
 
-from hvdtrain.backend import slots
+from hvdtrain.backend.stand_ins import standing_in
 from hvdtrain.backend.variables import Variable, key_of, stored
 from hvdtrain.parallel import buckets
 from hvdtrain.parallel.collectives import Exchange
 from hvdtrain.parallel.sharding.layout import Bucket, Layout
 
 
-def message(bucket: Bucket, stand_ins: Mapping[str, Variable]) -> tf.Tensor:
+@contextlib.contextmanager
+def changed_in_shards(layouts: Sequence[tuple[keras.Optimizer, Layout]]) -> Iterator[dict[str, Variable]]:
+    """The optimizers see shards in the block, and all ranks then get what was done to them. Every rank must call.
+
+    Yields the shards' stand-ins, by the keys of their variables.
+    """
+    stand_ins: dict[str, Variable] = {}
+    with contextlib.ExitStack() as stack:
+        for optimizer, layout in layouts:
+            stand_ins |= stack.enter_context(standing_in(optimizer, layout.shards))
+        yield stand_ins
+        with Exchange("weights") as exchange:
+            for bucket in [bucket for _, layout in layouts for bucket in layout.buckets]:
+                joined = exchange.allgather(_own(bucket, stand_ins))
+                values = buckets.split(joined, [shard.whole for shard in bucket.shards])
+                for variable, value in zip(bucket.variables, values, strict=True):
+                    stored(variable).assign(value, read_value=False)
+
+
+def _own(bucket: Bucket, stand_ins: Mapping[str, Variable]) -> tf.Tensor:
     """This rank's shards of the bucket's variables, joined."""
     pairs = zip(bucket.variables, bucket.shards, strict=True)
     own = [stored(stand_ins[key_of(variable)]).read_value() for variable, shard in pairs if shard.size]
     return tf.reshape(buckets.join(own), [-1]) if own else tf.zeros([0], bucket.variables[0].dtype)
-
-
-def allgather(filled: Sequence[Bucket], messages: Sequence[tf.Tensor]) -> None:
-    """Assign the variables of each bucket from all ranks' messages. Every rank must call."""
-    with Exchange("weights") as exchange:
-        # The next forward pass needs the first layers first.
-        for bucket, own in zip(filled[::-1], messages[::-1], strict=True):
-            values = buckets.split(exchange.allgather(own), [shard.whole for shard in bucket.shards])
-            for variable, value in zip(bucket.variables, values, strict=True):
-                stored(variable).assign(value, read_value=False)
-
-
-@contextlib.contextmanager
-def changed_in_shards(optimizer: keras.Optimizer, layout: Layout) -> Iterator[dict[str, Variable]]:
-    """The optimizer sees shards in the block, and all ranks then get what it did to them. Every rank must call."""
-    with slots.standing_in(optimizer, layout.shards) as stand_ins:
-        yield stand_ins
-        allgather(layout.buckets, [message(bucket, stand_ins) for bucket in layout.buckets])

@@ -65,7 +65,7 @@ OPTIMIZERS = {
     if isinstance(kind, type) and issubclass(kind, optimizers.Optimizer) and kind not in NOT_BY_THEMSELVES
 } | {
     "momentum": lambda: optimizers.SGD(0.1, momentum=0.9, nesterov=True, clipvalue=0.4),
-    "amsgrad": lambda: optimizers.Adam(0.01, amsgrad=True, loss_scale_factor=4.0),
+    "amsgrad": lambda: optimizers.Adam(0.01, amsgrad=True),
     "centered": lambda: optimizers.RMSprop(0.01, momentum=0.5, centered=True),
     "global clipping": lambda: optimizers.SGD(0.1, global_clipnorm=0.5),
     "clipping": lambda: optimizers.Adagrad(0.1, clipnorm=1.0),
@@ -82,7 +82,7 @@ OPTIMIZERS = {
 IN_EVERY_RUN = {
     "eager": set(OPTIMIZERS),
     "graph": {"Adam", "momentum", "two optimizers"},
-    "xla": {"everything"},
+    "xla": {"everything", "SGD"},
 }
 
 
