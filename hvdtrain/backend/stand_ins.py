@@ -1,6 +1,6 @@
 """Making a Keras optimizer work on shards of the model's variables, without keeping a copy of them.
 
-A shard's *stand-in* has the variable's key and names, by which an optimizer finds its slots and decides on weight decay.
+A shard's *stand-in* has the variable's key and names, by which an optimizer finds its slots and its weight decay.
 """
 
 import contextlib

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from hvdtrain.errors import InputError, SetupError
-from hvdtrain.runtime import control, environment, notices, supervision, world
+from hvdtrain.runtime import bulk, control, environment, notices, supervision, world
 from hvdtrain.runtime.horovod import build_record, builder
 from hvdtrain.runtime.mpi import mpi_library, mpi_start
 from hvdtrain.runtime.problem import NO_NCCL
@@ -59,6 +59,7 @@ def start(seed: int | None, *, alone: bool = False, as_horovod: bool = False) ->
     node = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED, key=mpi.COMM_WORLD.Get_rank())
     everyone = mpi.COMM_SELF if alone else mpi.COMM_WORLD
     control.connect(everyone)
+    bulk.connect(everyone)
     watch, mpi_files = guard.start(everyone, stall_seconds), mpi_library.loaded_files()
     if programs and node.Get_rank() == 0:
         program_cache.prune(programs)

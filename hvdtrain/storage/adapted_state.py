@@ -38,7 +38,7 @@ def capture(state: Mapping[str, object]) -> Checkpoint:
 
 def first_mismatch(saved: Checkpoint, name: str, thing: object) -> str | None:
     """Words for the first of these in `thing` that is not as saved under `name`."""
-    listed = zip(saved.meta.get(_KEY, {}).get(name, []), saved.arrays.get(group_of(name), []), strict=True)
+    listed = zip(saved.meta.get(_KEY, {}).get(name, []), saved.loaded(group_of(name)), strict=True)
     stored = [_Entry(layer, what, value) for (layer, what), value in listed]
     own = list(_entries(thing)) if stored else []
     if [entry.what for entry in stored] == [entry.what for entry in own]:

@@ -1,4 +1,4 @@
-"""The thread on which the chief writes checkpoints, in order, while training goes on."""
+"""The thread on which the chief writes checkpoints, and other ranks send their shards, while training goes on."""
 
 import contextlib
 from collections import deque

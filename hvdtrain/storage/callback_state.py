@@ -55,7 +55,7 @@ def restore(callbacks: Sequence[keras.callbacks.Callback], saved: Checkpoint) ->
     for key, callback, attributes in _stateful(callbacks):
         vars(callback).update({name: value for name, value in _saved_state(saved, key).items() if name in attributes})
         if f"callbacks/{key}" in saved.arrays:
-            callback.best_weights = saved.arrays[f"callbacks/{key}"]
+            callback.best_weights = saved.loaded(f"callbacks/{key}")
 
 
 def _saved_state(saved: Checkpoint, key: str) -> Json:

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from hvdtrain.backend.shards import SHARD
 from hvdtrain.backend.variables import (
@@ -13,26 +15,30 @@ from hvdtrain.backend.variables import (
     MetricsOf,
     Unlisted,
     Variable,
-    host_copy,
     host_view,
     is_random_state,
     name_of,
     variables_of,
 )
-from hvdtrain.errors import InputError, TrainingError
+from hvdtrain.errors import TrainingError
 from hvdtrain.parallel import drift
 from hvdtrain.parallel.optimizer import distributor_of
 from hvdtrain.parallel.replicas import LocalStatistics
 from hvdtrain.runtime import control, notices, world
-from hvdtrain.storage import adapted_state, checkpoint
+from hvdtrain.storage import adapted_state, checkpoint, restoring, streamed
 from hvdtrain.storage.checkpoint import Checkpoint, State
-from hvdtrain.storage.run_folder import RunFolder
+from hvdtrain.storage.checkpoint_writing import Abandoned, CheckpointWriting
+from hvdtrain.storage.gathering import Gathering
 from hvdtrain.storage.run_storage import RunStorage
+from hvdtrain.storage.streamed import Array, Streamed
 
 NOT_FINITE_ADVICE = "the checkpoints from before it are kept; lower the learning rate, or check the data"
 _OWN_STATISTICS = "ranks/statistics"
 # With more ranks, their own statistics would outweigh the model, so each resumes from the average.
 _MOST_OWN_STATISTICS = 16
+# Checking more would hold up training for several times as long as copying it. The writer then checks that the weights
+# are finite, and the ranks compare theirs when the clock says so.
+_CHECKED_BYTES = 16 * 2**20
 
 
 class Checkpointer:
@@ -51,8 +57,7 @@ class Checkpointer:
     ) -> None:
         self._state, self._storage, self._folder = state, storage, storage.folder
         self._capture_rest, self._require_finite = capture_rest, require_finite
-        self._written_step: int | None = None
-        self._failing = False
+        self._writing = CheckpointWriting(storage.folder) if storage.folder else None
         self._finite_ids: set[int] = set()
         self.statistics = LocalStatistics([])
 
@@ -61,7 +66,7 @@ class Checkpointer:
         self.statistics = LocalStatistics([item for item in self._state.values() if isinstance(item, keras.Layer)])
         self.statistics.warn()
         # A variable that starts at infinity, such as a best loss, is meant to be infinite, and is never checked.
-        self._finite_ids = {id(v) for v in self._replicated() if v.trainable and _is_finite(host_copy(v))}
+        self._finite_ids = {id(v) for v in self._replicated() if v.trainable and _is_finite(host_view(v))}
 
     def _replicated(self) -> list[keras.Variable]:
         """The variables that must be equal on all ranks."""
@@ -71,10 +76,10 @@ class Checkpointer:
         return [v for v in variables if id(v) not in local and not is_random_state(v) and not SHARD.get(v)]
 
     def restore(self, saved: Checkpoint) -> None:
-        checkpoint.restore(self._state, saved)
+        restoring.restore(self._state, saved)
         self.register_variables()
         current = world.current()
-        if len(own := saved.arrays.get(_OWN_STATISTICS, [])) == current.size:
+        if len(own := saved.loaded(_OWN_STATISTICS)) == current.size:
             self.statistics.take(own[current.rank])
 
     def check(self, step: int) -> bool:
@@ -84,7 +89,7 @@ class Checkpointer:
         for variable in variables:
             if alone and id(variable) not in self._finite_ids:
                 continue
-            value = host_copy(variable)
+            value = host_view(variable)
             checksums.append(0 if alone else drift.checksum(value))
             if not_finite is None and id(variable) in self._finite_ids and not _is_finite(value):
                 not_finite = name_of(variable)
@@ -92,8 +97,11 @@ class Checkpointer:
         if not_finite and self._require_finite:
             raise TrainingError(f"{not_finite} is not finite after step {step}; {NOT_FINITE_ADVICE}")
         if not_finite and self._folder:
-            notices.warn_once(f"{not_finite} is not finite, so no more checkpoints or models are written", about=self)
+            self._warn_not_finite(not_finite)
         return not_finite is None
+
+    def _warn_not_finite(self, name: str) -> None:
+        notices.warn_once(f"{name} is not finite, so no more checkpoints or models are written", about=self)
 
     def _has_sparse_updates(self) -> bool:
         listed = [item for item in self._state.values() if isinstance(item, keras.optimizers.Optimizer)]
@@ -108,26 +116,50 @@ class Checkpointer:
         The checkpoint is written in the background, and a failure is only a warning. With `last`, it is on disk
         when this returns, and a failure is an error.
         """
-        if not self.check(step):
+        is_checked = last or sum(map(_bytes_of, self._replicated())) <= _CHECKED_BYTES
+        if is_checked and not self.check(step):
             return False
-        if self._folder:
-            write = self._write_last if last else self._write_in_background
+        if self._writing:
             with self._averaged_statistics() as by_rank:
-                control.with_files(write, self._folder, step, functools.partial(self._capture, by_rank))
+                self._write(step, functools.partial(self._of_chief, by_rank), last=last, is_checked=is_checked)
         if last:
             self.keep_snapshot(step, last=True)
         return self._folder is not None
 
+    def _write(self, step: int, of_chief: Callable[[], Checkpoint], *, last: bool, is_checked: bool) -> None:
+        def of_replica(gathering: Gathering) -> Checkpoint:
+            def read(variable: Variable) -> Array:
+                must_check = not is_checked and id(variable) in self._finite_ids
+                return (
+                    self._while_finite(gathering.read(variable), variable) if must_check else gathering.read(variable)
+                )
+
+            return self._of_replica(read)
+
+        assert self._writing is not None
+        self._writing.write(step, self._state, of_chief, of_replica, last=last)
+
+    def _while_finite(self, array: Array, variable: Variable) -> Streamed:
+        def pieces() -> Iterator[np.ndarray]:
+            for piece in streamed.pieces_of(array):
+                if not _is_finite(piece):
+                    self._warn_not_finite(name_of(variable))
+                    raise Abandoned
+                yield piece
+
+        return Streamed(array.shape, array.dtype, pieces)
+
     def keep_snapshot(self, step: int, *, last: bool = False) -> None:
         """The replicas are not compared first, since that takes several times as long as the snapshot."""
-
-        def of_replica() -> Checkpoint | None:
-            checked = (host_view(v) for v in self._replicated() if id(v) in self._finite_ids)
-            return self._of_replica(host_view) if all(map(_is_finite, checked)) else None
-
         if snapshots := self._storage.snapshots:
             with self._averaged_statistics() as by_rank:
-                snapshots.keep(step, functools.partial(self._of_chief, by_rank), of_replica, last=last)
+                snapshots.keep(
+                    step, self._state, functools.partial(self._of_chief, by_rank), self._if_finite, last=last
+                )
+
+    def _if_finite(self, gathering: Gathering) -> Checkpoint | None:
+        checked = (host_view(v) for v in self._replicated() if id(v) in self._finite_ids)
+        return self._of_replica(gathering.read) if all(map(_is_finite, checked)) else None
 
     @contextlib.contextmanager
     def _averaged_statistics(self) -> Iterator[list[np.ndarray]]:
@@ -141,52 +173,22 @@ class Checkpointer:
 
     def spread(self, saved: Checkpoint, step: int) -> None:
         """Give what the run resumes from to the folder and the hosts that may lack it."""
-        if self._folder and self._storage.is_ahead_of_folder:
-            control.with_files(self._write_in_background, self._folder, step, lambda: saved)
-        if self._storage.snapshots:
-            self._storage.snapshots.keep(step, lambda: Checkpoint({}, {}), lambda: saved)
-
-    def _write_in_background(self, folder: RunFolder, step: int, capture: Callable[[], Checkpoint]) -> None:
-        def write(content: Checkpoint) -> None:
-            with self._warning_on_failure(folder, step):
-                folder.save(content, step)
-                self._written_step, self._failing = step, False
-
-        folder.writer.wait_for_room()
-        with self._warning_on_failure(folder, step):
-            folder.writer.submit(functools.partial(write, capture()))
-
-    @contextlib.contextmanager
-    def _warning_on_failure(self, folder: RunFolder, step: int) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if not self._failing:
-                notices.warn(f"{_failure(folder, step, error)}; training goes on, and the earlier ones are kept")
-            self._failing = True
-
-    def _write_last(self, folder: RunFolder, step: int, capture: Callable[[], Checkpoint]) -> None:
-        folder.writer.wait_for_all()
-        try:
-            if self._written_step != step:
-                folder.save(capture(), step)
-        except OSError as error:
-            raise InputError(
-                f"{_failure(folder, step, error)}; mend that and run again, to continue from the last good one"
-            ) from None
-
-    def _capture(self, statistics: list[np.ndarray]) -> Checkpoint:
-        return self._of_chief(statistics).plus(self._of_replica(host_copy))
+        if (snapshots := self._storage.snapshots) is None:
+            return
+        with self._averaged_statistics():
+            if self._writing and self._storage.is_ahead_of_folder:
+                self._write(step, saved.without_variables, last=False, is_checked=True)
+            snapshots.keep(step, self._state, saved.without_variables, lambda found: self._of_replica(found.read))
 
     def _of_chief(self, statistics: list[np.ndarray]) -> Checkpoint:
         return self._capture_rest().plus(Checkpoint({}, {_OWN_STATISTICS: statistics} if statistics else {}))
 
-    def _of_replica(self, read: Callable[[Variable], np.ndarray]) -> Checkpoint:
+    def _of_replica(self, read: Callable[[Variable], Array]) -> Checkpoint:
         return checkpoint.capture(self._state, read).plus(adapted_state.capture(self._state))
 
 
-def _failure(folder: RunFolder, step: int, error: OSError) -> str:
-    return f"cannot write the checkpoint of step {step} to {folder.path}: {error.strerror or error}"
+def _bytes_of(variable: Variable) -> int:
+    return int(math.prod(variable.shape) * tf.as_dtype(variable.dtype).size)
 
 
 def _is_finite(value: np.ndarray) -> bool:

@@ -10,7 +10,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.files import run_layout
 from hvdtrain.parallel import same_layers
 from hvdtrain.runtime import control, notices
-from hvdtrain.storage import adapted_state, checkpoint
+from hvdtrain.storage import adapted_state, checkpoint, restoring
 from hvdtrain.storage.checkpoint import Checkpoint, Damaged
 
 
@@ -36,7 +36,7 @@ def load_weights(
             f"{path} differs from the model in {adapted}; first give the layer what it had in that run, in the same "
             f"order, or load the run's {name}.keras"
         )
-    checkpoint.restore({name: model}, saved)
+    restoring.restore({name: model}, saved)
     moments.renew(private.layers_of(model))
     return int(saved.meta["position"]["step"])
 
@@ -68,9 +68,7 @@ def _candidates(source: Path, step: int | None) -> list[Path]:
 
 
 def _read_model(path: Path, name: str) -> Checkpoint:
-    """Only the arrays of `name`, so that no more than those are broadcast."""
-    saved = Checkpoint.read(path)
+    saved = Checkpoint.read(path, (checkpoint.group_of(name), adapted_state.group_of(name)))
     if name not in saved.meta["state"]:
         raise InputError(f"{path} holds no {name!r}; choose from {', '.join(map(repr, saved.meta['state']))}")
-    wanted = f"state/{name}", adapted_state.group_of(name)
-    return Checkpoint(saved.meta, {key: group for key, group in saved.arrays.items() if key in wanted})
+    return saved

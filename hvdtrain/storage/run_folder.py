@@ -170,10 +170,11 @@ class RunFolder:
             ) from None
 
     def _export(self, name: str, model: keras.Model) -> None:
+        # Saving would warn that a sharded optimizer's state is left out, but the folder's checkpoints hold it.
         try:
-            with atomic.replacing(self.path / f"{name}.keras") as partial:
+            with atomic.replacing(self.path / f"{name}.keras") as partial, notices.muted():
                 model.save(partial)
         except (NotImplementedError, TypeError, ValueError):
             notices.warn(f"Keras needs a get_config to save {name} whole; writing {name}.weights.h5 instead")
-            with atomic.replacing(self.path / f"{name}.weights.h5") as partial:
+            with atomic.replacing(self.path / f"{name}.weights.h5") as partial, notices.muted():
                 model.save_weights(partial)

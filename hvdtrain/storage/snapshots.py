@@ -1,13 +1,15 @@
 """Snapshots: checkpoints in the memory of two hosts, from which a job that restarts itself goes on.
 
 They are files in /dev/shm, so they outlive the ranks. The chief keeps one, and so does its *deputy*, the first rank on
-another host. The deputy has the same variables as the chief, so only the rest of a snapshot crosses the network.
+another host. The deputy has the same variables as the chief, so only the shards of a sharded optimizer and the rest
+of a snapshot cross the network.
 
-A snapshot never outlives its job, so it is a plain pickle. Two files take turns, because writing over pages that a file
-already has is several times as quick as getting new ones.
+A snapshot never outlives its job, so it is a plain pickle, followed by the bytes of the variables. Two files take
+turns, because writing over pages that a file already has is several times as quick as getting new ones.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import pickle
@@ -16,11 +18,16 @@ import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
+
+import numpy as np
 
 from hvdtrain.runtime import control, notices, supervision, world
 from hvdtrain.runtime.supervision import Orders
-from hvdtrain.storage.checkpoint import Checkpoint
+from hvdtrain.storage import streamed
+from hvdtrain.storage.checkpoint import Checkpoint, State, holds_variables
+from hvdtrain.storage.gathering import Gathering
+from hvdtrain.storage.streamed import Array, Streamed
 
 # What a supervisor could not remove, because it was killed or the host was cut off, goes after this long.
 _STALE_SECONDS = 2 * 24 * 3600
@@ -72,8 +79,7 @@ class Snapshots:
         if world.current().rank == rank:
             with contextlib.suppress(OSError, IndexError):
                 path = self._files()[-1][1]
-                with path.open("rb") as file:
-                    found = Snapshot(pickle.load(file), self._records_of(path).read_bytes())
+                found = Snapshot(_load(path, rank), self._records_of(path).read_bytes())
         return control.broadcast("the reading of a snapshot", found, rank, control.FILE_SECONDS)
 
     def _records_of(self, snapshot: Path) -> Path:
@@ -83,22 +89,29 @@ class Snapshots:
     def keep(
         self,
         step: int,
+        state: State,
         of_chief: Callable[[], Checkpoint],
-        of_replica: Callable[[], Checkpoint | None],
+        of_replica: Callable[[Gathering], Checkpoint | None],
         *,
         last: bool = False,
     ) -> None:
-        """Keep what the two functions return, together. With `last`, no rank returns before both hosts have it."""
+        """Keep what the two functions return, together. The second reads the variables of `state`.
+
+        With `last`, no rank returns before both hosts have it.
+        """
         sent = None
         # If the records cannot be written, the last snapshot stays, since it is the last that has them all.
         with contextlib.suppress(OSError):
             sent = (of_chief(), self._new_records()) if world.current().is_chief else None
         if self._deputy is not None:
             sent = control.send("a snapshot", sent, self._deputy)
-        if self._keeps and sent:
-            self._unwritten += sent[1]
-            if own := of_replica():
-                self._write(step, own.plus(sent[0]), last=last)
+        gathering = Gathering(state, [0] if self._deputy is None else [0, self._deputy])
+        with control.barrier("a snapshot", control.FILE_SECONDS) if gathering.has_shards else contextlib.nullcontext():
+            if self._keeps and sent:
+                self._unwritten += sent[1]
+                if own := of_replica(gathering):
+                    self._write(step, own.plus(sent[0]), last=last)
+            gathering.finish()
         if last:
             control.are_equal("a snapshot", None)
 
@@ -126,7 +139,7 @@ class Snapshots:
                 file.write(self._unwritten)
             self._unwritten, self._records_written = b"", self._records_written + len(self._unwritten)
             with spare.open("r+b") as file:
-                pickle.dump(checkpoint, file, pickle.HIGHEST_PROTOCOL)
+                _dump(checkpoint, file)
             spare.replace(path)
             for old in set(self._folder.iterdir()) - {path, records}:
                 old.replace(spare) if old.suffix == path.suffix and not last else old.unlink()
@@ -149,6 +162,34 @@ class Snapshots:
     def discard(self) -> None:
         """Not collective."""
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _dump(checkpoint: Checkpoint, file: IO[bytes]) -> None:
+    def outline(group: str, array: Array) -> Array:
+        return Streamed(array.shape, array.dtype) if holds_variables(group) and array.dtype != object else array
+
+    arrays = checkpoint.arrays
+    outlines = {name: [outline(name, array) for array in group] for name, group in arrays.items()}
+    pickle.dump((checkpoint.meta, outlines), file, pickle.HIGHEST_PROTOCOL)
+    for name, group in arrays.items():
+        for array, outlined in zip(group, outlines[name], strict=True):
+            for piece in streamed.pieces_of(array) if isinstance(outlined, Streamed) else ():
+                file.write(piece.view(np.uint8).data)
+
+
+def _load(path: Path, holder: int) -> Checkpoint:
+    with path.open("rb") as file:
+        meta, outlines = pickle.load(file)
+        rest = np.asarray(np.memmap(path, np.uint8, "r"))[file.tell() :]
+
+    def filled(array: Array) -> Array:
+        nonlocal rest
+        if not isinstance(array, Streamed):
+            return array
+        own, rest = np.split(rest, [array.size * array.dtype.itemsize])
+        return Streamed(array.shape, array.dtype, functools.partial(streamed.pieces_of, own.view(array.dtype)))
+
+    return Checkpoint(meta, {name: list(map(filled, group)) for name, group in outlines.items()}, holder)
 
 
 def _is_own(folder: Path) -> bool:

@@ -200,7 +200,7 @@ class Run:
                 self._checkpointer.keep_snapshot(step)
         if self._folder and (due.checkpoint or self._checkpoint_requested):
             self._save()
-        elif due.drift_check:
+        if due.drift_check:
             with timer.timing_drift_check():
                 self._checkpointer.check(step)
 

@@ -43,6 +43,8 @@ def train(fit, steps, after_step=int, **options):
     from tests.harness.models import compiled, mlp, regression
 
     model, epochs = compiled(mlp(), keras.optimizers.SGD(0.01, momentum=0.9)), []
+    if os.environ.get("SHARD"):
+        hvdtrain.DistributedOptimizer(model.optimizer, shard=True)
     hooks = keras.callbacks.LambdaCallback(
         on_epoch_begin=lambda epoch, logs: epochs.append(epoch),
         on_train_batch_end=lambda batch, logs: after_step(STEPS_IN_EPOCH * epochs[-1] + batch + 1),

@@ -3,9 +3,11 @@
 import json
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 import hvdtrain
+from hvdtrain.storage import streamed
 from tests.harness.models import compiled, mlp, regression
 
 
@@ -82,6 +84,14 @@ def losses(folder, key="loss"):
 
 def checkpoint_steps(folder):
     return sorted(int(path.stem.rpartition("-")[2]) for path in folder.glob("checkpoints/stage-*.zip"))
+
+
+def arrays_of(checkpoint):
+    """Every array of a checkpoint that has been read, whole."""
+    return {
+        name: [np.concatenate(list(streamed.pieces_of(array))).reshape(array.shape) for array in group]
+        for name, group in checkpoint.arrays.items()
+    }
 
 
 def contents(folder):

@@ -17,7 +17,7 @@ from hvdtrain import __version__
 from hvdtrain.storage.checkpoint import Checkpoint, Damaged
 from tests.harness.models import assert_all_close
 from tests.harness.ranks import on
-from tests.harness.runs import checkpoint_steps, contents, lines, loop, network, only_after, train
+from tests.harness.runs import arrays_of, checkpoint_steps, contents, lines, loop, network, only_after, train
 
 
 @on(2)
@@ -95,7 +95,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(ranks, tmp_path):
     found, expected = (
         Checkpoint.read(tmp_path / n / f"checkpoints/stage-0-step-{4:010d}.zip") for n in ("slow", "short")
     )
-    assert_all_close([found.arrays], expected.arrays, tolerance=0)
+    assert_all_close([arrays_of(found)], arrays_of(expected), tolerance=0)
     assert found.meta["history"] == expected.meta["history"]
 
 
@@ -112,7 +112,7 @@ def test_no_damage_to_a_checkpoint_goes_unnoticed(tmp_path):
         except Damaged:
             continue
         assert found.meta == {"format": 1, "seed": 1}
-        assert_all_close([found.arrays], arrays, tolerance=0)
+        assert_all_close([arrays_of(found)], arrays, tolerance=0)
 
 
 def on_a_full_disk(world, folder, first, last):

@@ -74,4 +74,5 @@ class _Commits:
                 self._keep()
 
     def _keep(self, *, last: bool = False) -> None:
-        self._snapshots.keep(self._count, self._state._capture_objects, self._state._capture_variables, last=last)
+        state = self._state
+        self._snapshots.keep(self._count, state._holders(), state._capture_objects, state._capture_variables, last=last)

@@ -9,12 +9,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.backend.variables import Variable, host_view, stored, variables_of
+from hvdtrain.backend.variables import Variable, stored, variables_of
 from hvdtrain.compat import refusals
 from hvdtrain.compat.state import broadcast_object, broadcast_variables
 from hvdtrain.errors import InputError
-from hvdtrain.storage import checkpoint
+from hvdtrain.storage import checkpoint, restoring
 from hvdtrain.storage.checkpoint import Checkpoint
+from hvdtrain.storage.gathering import Gathering
 
 _OBJECTS = "objects"
 
@@ -86,8 +87,8 @@ class ObjectState:
     def _capture_objects(self) -> Checkpoint:
         return Checkpoint({}, {_OBJECTS: [np.frombuffer(cloudpickle.dumps(self._objects()), np.uint8)]})
 
-    def _capture_variables(self) -> Checkpoint:
-        return checkpoint.capture(self._holders(), host_view)
+    def _capture_variables(self, gathering: Gathering) -> Checkpoint:
+        return checkpoint.capture(self._holders(), gathering.read)
 
     def _load(self, snapshot: Checkpoint) -> None:
         for name, holder in self._holders().items():
@@ -96,8 +97,8 @@ class ObjectState:
                     f"the state had {difference[0]} before the restart, and now has {difference[1]}; "
                     "create all its variables before the function with hvd.elastic.run is called"
                 )
-        checkpoint.restore(self._holders(), snapshot)
-        vars(self).update(pickle.loads(snapshot.arrays[_OBJECTS][0].tobytes()))
+        restoring.restore(self._holders(), snapshot)
+        vars(self).update(pickle.loads(snapshot.loaded(_OBJECTS)[0].tobytes()))
 
 
 class TensorFlowState(ObjectState):

@@ -11,8 +11,6 @@ from hvdtrain.backend import hooks
 from hvdtrain.backend.shards import SHARD
 from hvdtrain.runtime import notices
 
-LEFT_OUT = "a file that Keras saves leaves out the state of a sharded optimizer"
-
 
 def attach(optimizer: keras.Optimizer) -> None:
     hooks.SAVE_OPTIMIZER.install(functools.partial(_save, optimizer), on=optimizer)
@@ -22,7 +20,10 @@ def attach(optimizer: keras.Optimizer) -> None:
 def _save(optimizer: keras.Optimizer, original: Callable[..., None], store: object) -> None:
     if not any(map(SHARD.get, optimizer.variables)):
         return original(store)
-    return notices.warn_once(f"{LEFT_OUT}; to resume training exactly, give hvdtrain.fit or Loop a run_dir")
+    return notices.warn_once(
+        "a file that Keras saves leaves out the state of a sharded optimizer; "
+        "to resume training exactly, give hvdtrain.fit or Loop a run_dir"
+    )
 
 
 def _load(optimizer: keras.Optimizer, original: Callable[..., None], store: Mapping[str, np.ndarray]) -> None:

@@ -80,14 +80,16 @@ def test_only_rank_of_a_run_with_no_folder_is_restarted(tmp_path, action):
 
 
 def test_job_goes_on_without_its_chiefs_host_and_takes_a_new_one_at_a_boundary(tmp_path, namespaces):
-    """No two hosts share a disk."""
+    """No two hosts share a disk, and the lost host had half of the optimizer's state."""
     (tmp_path / "hosts").write_text("second\nthird:1\n")
     (tmp_path / "invited").write_text("third:1\r\n\r\nfourth:1\r\nfourth:1\r\n")
     (script := tmp_path / "discover").write_text("#!/bin/sh\ncat hosts\n")
     script.chmod(0o755)
     faults = ["6:second:rest", "30:second:cut", "32:third:invite", "33:third:rest"]
     flags = "-np 2 --min-np 1 --host-discovery-script discover"
-    output = healed(tmp_path, flags, 200, *faults, run_dir="disk/first/run", on_hosts=True, OWN_DISKS=tmp_path / "disk")
+    output = healed(
+        tmp_path, flags, 200, *faults, run_dir="disk/first/run", on_hosts=True, OWN_DISKS=tmp_path / "disk", SHARD=1
+    )
     run_dir = tmp_path / "disk/third/run"
     assert_recorded_once(run_dir, 200)
     assert (run_dir / "model.keras").exists() and not (tmp_path / "disk/second/run/model.keras").exists()
