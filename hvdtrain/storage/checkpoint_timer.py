@@ -21,6 +21,7 @@ class Due(NamedTuple):
     checkpoint: bool = False
     drift_check: bool = False
     snapshot: bool = False
+    retry: bool = False  # of a checkpoint that the writer has dropped
 
 
 class CheckpointTimer:
@@ -38,17 +39,17 @@ class CheckpointTimer:
         self._snapshot_costs = deque[float](maxlen=3)
         self._useful_since: float | None = None
 
-    def after_step(self, step: int) -> Due:
-        """Every rank must call, after every step."""
-        due = self._poll(step) if step >= self._next_poll_step else Due()
+    def after_step(self, step: int, *, retry: bool = False) -> Due:
+        """Every rank must call, after every step. The chief's `retry` reaches all ranks at the next poll."""
+        due = self._poll(step, retry) if step >= self._next_poll_step else Due()
         return due if self._every is None else due._replace(checkpoint=step % self._every == 0)
 
-    def _poll(self, step: int) -> Due:
+    def _poll(self, step: int, retry: bool) -> Due:
         """The chief broadcasts what is due, and how many steps to take before the next poll."""
         now, taken = time.monotonic(), step - self._polled_step
         steps_per_poll = int(taken * _POLL_SECONDS / max(now - self._polled_at, 1e-6))
         is_snapshot_due = self._snapshots is not None and now >= self._snapshot_at
-        own = Due(now - self._saved_at >= _CHECKPOINT_SECONDS, now >= self._drift_check_at, is_snapshot_due)
+        own = Due(now - self._saved_at >= _CHECKPOINT_SECONDS, now >= self._drift_check_at, is_snapshot_due, retry)
         # The interval grows at most fourfold, since a few quick steps say little about the next ones.
         due, steps = control.broadcast("the end of a step", (own, max(1, min(steps_per_poll, 4 * taken))))
         self._polled_at, self._polled_step, self._next_poll_step = now, step, step + steps

@@ -25,19 +25,18 @@ from hvdtrain.parallel import drift
 from hvdtrain.parallel.optimizer import distributor_of
 from hvdtrain.parallel.replicas import LocalStatistics
 from hvdtrain.runtime import control, notices, world
-from hvdtrain.storage import adapted_state, checkpoint, restoring, streamed
+from hvdtrain.storage import adapted_state, checkpoint, restoring
 from hvdtrain.storage.checkpoint import Checkpoint, State
-from hvdtrain.storage.checkpoint_writing import Abandoned, CheckpointWriting
+from hvdtrain.storage.checkpoint_writing import CheckpointWriting
 from hvdtrain.storage.gathering import Gathering
 from hvdtrain.storage.run_storage import RunStorage
-from hvdtrain.storage.streamed import Array, Streamed
+from hvdtrain.storage.streamed import Array
 
 NOT_FINITE_ADVICE = "the checkpoints from before it are kept; lower the learning rate, or check the data"
 _OWN_STATISTICS = "ranks/statistics"
 # With more ranks, their own statistics would outweigh the model, so each resumes from the average.
 _MOST_OWN_STATISTICS = 16
-# Checking more would hold up training for several times as long as copying it. The writer then checks that the weights
-# are finite, and the ranks compare theirs when the clock says so.
+# A check takes several times as long as a copy. Beyond this size, the writer checks the copy while training goes on.
 _CHECKED_BYTES = 16 * 2**20
 
 
@@ -58,6 +57,7 @@ class Checkpointer:
         self._state, self._storage, self._folder = state, storage, storage.folder
         self._capture_rest, self._require_finite = capture_rest, require_finite
         self._writing = CheckpointWriting(storage.folder) if storage.folder else None
+        self._has_doubted = False
         self._finite_ids: set[int] = set()
         self.statistics = LocalStatistics([])
 
@@ -97,11 +97,8 @@ class Checkpointer:
         if not_finite and self._require_finite:
             raise TrainingError(f"{not_finite} is not finite after step {step}; {NOT_FINITE_ADVICE}")
         if not_finite and self._folder:
-            self._warn_not_finite(not_finite)
+            notices.warn_once(f"{not_finite} is not finite, so no more checkpoints or models are written", about=self)
         return not_finite is None
-
-    def _warn_not_finite(self, name: str) -> None:
-        notices.warn_once(f"{name} is not finite, so no more checkpoints or models are written", about=self)
 
     def _has_sparse_updates(self) -> bool:
         listed = [item for item in self._state.values() if isinstance(item, keras.optimizers.Optimizer)]
@@ -116,38 +113,40 @@ class Checkpointer:
         The checkpoint is written in the background, and a failure is only a warning. With `last`, it is on disk
         when this returns, and a failure is an error.
         """
-        is_checked = last or sum(map(_bytes_of, self._replicated())) <= _CHECKED_BYTES
-        if is_checked and not self.check(step):
+        is_large = sum(map(_bytes_of, self._replicated())) > _CHECKED_BYTES
+        check_later = is_large and not last and not self._has_doubted
+        if not check_later and not self.check(step):
             return False
         if self._writing:
             with self._averaged_statistics() as by_rank:
-                self._write(step, functools.partial(self._of_chief, by_rank), last=last, is_checked=is_checked)
+                self._write(step, functools.partial(self._of_chief, by_rank), last=last, check=check_later)
         if last:
             self.keep_snapshot(step, last=True)
         return self._folder is not None
 
-    def _write(self, step: int, of_chief: Callable[[], Checkpoint], *, last: bool, is_checked: bool) -> None:
-        def of_replica(gathering: Gathering) -> Checkpoint:
-            def read(variable: Variable) -> Array:
-                must_check = not is_checked and id(variable) in self._finite_ids
-                return (
-                    self._while_finite(gathering.read(variable), variable) if must_check else gathering.read(variable)
-                )
+    @property
+    def has_dropped_one(self) -> bool:
+        """Whether the writer has just refused a checkpoint. Only the chief knows. Not collective."""
+        return self._writing is not None and self._writing.has_dropped_one and not self._has_doubted
 
-            return self._of_replica(read)
+    def check_before_saving(self) -> None:
+        """Do so from now on. That finds what the writer has refused, and mends it if it is only rounding."""
+        self._has_doubted = True
+
+    def _write(self, step: int, of_chief: Callable[[], Checkpoint], *, last: bool = False, check: bool = False) -> None:
+        values = {id(variable): host_view(variable) for variable in self._replicated() if check}
+        finite_ids, is_alone = self._finite_ids, world.current().size == 1
+
+        def of_replica(gathering: Gathering) -> Checkpoint:
+            return self._of_replica(lambda v: values[id(v)] if id(v) in values else gathering.read(v))
+
+        def checksum() -> int:
+            if not all(_is_finite(value) for key, value in values.items() if key in finite_ids):
+                return -1
+            return 0 if is_alone else drift.checksum(np.array(list(map(drift.checksum, values.values())), np.int64))
 
         assert self._writing is not None
-        self._writing.write(step, self._state, of_chief, of_replica, last=last)
-
-    def _while_finite(self, array: Array, variable: Variable) -> Streamed:
-        def pieces() -> Iterator[np.ndarray]:
-            for piece in streamed.pieces_of(array):
-                if not _is_finite(piece):
-                    self._warn_not_finite(name_of(variable))
-                    raise Abandoned
-                yield piece
-
-        return Streamed(array.shape, array.dtype, pieces)
+        self._writing.write(step, self._state, of_chief, of_replica, checksum if check else None, last=last)
 
     def keep_snapshot(self, step: int, *, last: bool = False) -> None:
         """The replicas are not compared first, since that takes several times as long as the snapshot."""
@@ -177,7 +176,7 @@ class Checkpointer:
             return
         with self._averaged_statistics():
             if self._writing and self._storage.is_ahead_of_folder:
-                self._write(step, saved.without_variables, last=False, is_checked=True)
+                self._write(step, saved.without_variables)
             snapshots.keep(step, self._state, saved.without_variables, lambda found: self._of_replica(found.read))
 
     def _of_chief(self, statistics: list[np.ndarray]) -> Checkpoint:

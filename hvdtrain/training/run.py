@@ -193,12 +193,14 @@ class Run:
         if cause := self._signals.cause_to_stop():
             timer.tell_progress(step, is_last=True)
             self._exit(cause, saved=self._save(last=True))
-        due = timer.after_step(step)
+        due = timer.after_step(step, retry=self._checkpointer.has_dropped_one)
+        if due.retry:
+            self._checkpointer.check_before_saving()
         if due.snapshot:
             with timer.timing_snapshot():
                 self._losses.check_all()
                 self._checkpointer.keep_snapshot(step)
-        if self._folder and (due.checkpoint or self._checkpoint_requested):
+        if self._folder and (due.checkpoint or due.retry or self._checkpoint_requested):
             self._save()
         if due.drift_check:
             with timer.timing_drift_check():

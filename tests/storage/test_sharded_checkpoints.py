@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 import tracemalloc
 from unittest import mock
@@ -12,9 +13,11 @@ import pytest
 import tensorflow as tf
 
 import hvdtrain
-from hvdtrain.storage import checkpointer, streamed
+from hvdtrain.storage import checkpoint_timer, checkpointer, streamed
 from hvdtrain.storage.checkpoint import Checkpoint
-from tests.harness.models import assert_all_close, assert_close
+from hvdtrain.storage.checkpoint_timer import Due
+from hvdtrain.training import script_state
+from tests.harness.models import assert_all_close, assert_close, compiled, mlp
 from tests.harness.ranks import on, slow
 from tests.harness.runs import arrays_of, checkpoint_steps, loop, network, only_after, train
 
@@ -28,8 +31,8 @@ def sharded(world, folder, name="adam", shard=True, trainer=train, **options):
     def build():
         return network(optimizer=hvdtrain.DistributedOptimizer(OPTIMIZERS[name](), shard=shard))
 
-    # Each shard then travels in several pieces.
-    with mock.patch.object(streamed, "PIECE_BYTES", 24):
+    # Each shard then travels in several pieces, and the state counts as large.
+    with mock.patch.object(streamed, "PIECE_BYTES", 24), mock.patch.object(checkpointer, "_CHECKED_BYTES", 0):
         return trainer(world, folder, build=build, **options)
 
 
@@ -80,20 +83,34 @@ def test_training_goes_on_while_shards_wait_and_a_failed_write_leaves_no_rank_wa
     assert_close(*(last_checkpoint(tmp_path / name)[0] for name in ("slow", "short")))
 
 
+def spoilt(world, folder, change):
+    """The state counts as large, so the writer checks it. The ranks' own comparisons are never due."""
+    model = mlp(1, keras.layers.Dense(8, trainable=False, name="frozen"))
+    compiled(model, hvdtrain.DistributedOptimizer(keras.optimizers.Adam(), shard=True))
+
+    def after_step(step):
+        if step == 6:
+            change(model, world)
+        if step > 6:
+            script_state.current().writer.wait_for_all()
+
+    with (
+        mock.patch.object(checkpointer, "_CHECKED_BYTES", 0),
+        mock.patch.object(checkpoint_timer, "_POLL_SECONDS", 1e-9),
+        mock.patch.object(checkpoint_timer, "Due", lambda *due: Due(*due)._replace(drift_check=False)),
+    ):
+        train(world, folder, build=lambda: model, after_step=after_step, checkpoint_every=3)
+
+
 @on(2)
-def test_large_state_with_a_nan_is_dropped_by_the_writer(ranks, tmp_path):
-    def run(world):
-        model = network(optimizer=hvdtrain.DistributedOptimizer(keras.optimizers.Adam(), shard=True))
-
-        def spoil(step):
-            if step == 5:
-                model.layers[1].bias.assign(np.full(8, np.nan))
-
-        with mock.patch.object(checkpointer, "_CHECKED_BYTES", 0):
-            train(world, tmp_path, build=lambda: model, after_step=spoil)
-
-    assert ["no more checkpoints" in warning for warning in ranks.observe(run).warnings] == [True]
-    assert sorted(path.name[-6:] for path in (tmp_path / "checkpoints").iterdir()) == ["02.zip", "04.zip"]
+def test_large_state_is_not_written_if_it_is_not_finite_or_has_drifted(ranks, tmp_path):
+    reply = ranks.observe(spoilt, tmp_path / "nan", lambda model, _: model.layers[1].bias.assign(np.full(8, np.nan)))
+    assert ["no more checkpoints" in warning for warning in reply.warnings] == [True]
+    error = ranks.error(
+        spoilt, tmp_path / "drift", lambda model, world: model.layers[2].bias.assign(np.full(8, world.rank))
+    )
+    assert re.search("drifted apart by step [67]: frozen/bias", error)
+    assert checkpoint_steps(tmp_path / "nan") == checkpoint_steps(tmp_path / "drift") == [3]
 
 
 @contextlib.contextmanager
