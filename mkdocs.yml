@@ -64,6 +64,7 @@ nav:
           - reference/api.md
           - Loop and Batch: reference/loop.md
           - Computing across examples: reference/across-examples.md
+          - reference/sharding.md
           - hvdtrain.compat: reference/compat.md
           - reference/compiling.md
           - reference/hooks.md

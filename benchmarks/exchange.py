@@ -18,7 +18,6 @@ world = hvdtrain.init(0)
 
 import keras  # noqa: E402
 import tensorflow as tf  # noqa: E402
-from horovod.tensorflow import mpi_ops  # noqa: E402
 
 from hvdtrain.parallel import compression  # noqa: E402
 from hvdtrain.parallel.collectives import Exchange, allreduce  # noqa: E402
@@ -28,36 +27,9 @@ ROUNDS = 60
 Update = Callable[[tf.Tensor], object]
 
 
-def whole(variable: keras.Variable, compression: str | None = None) -> Update:
-    optimizer = hvdtrain.DistributedOptimizer(keras.optimizers.Adam(), compression=compression)
+def updating(variable: keras.Variable, compression: str | None = None, *, shard: bool = False) -> Update:
+    optimizer = hvdtrain.DistributedOptimizer(keras.optimizers.Adam(), compression=compression, shard=shard)
     return lambda gradient: optimizer.apply([gradient], [variable])
-
-
-def sharded(variable: keras.Variable, scatter: Callable[[tf.Tensor], tf.Tensor]) -> Update:
-    """`scatter` gives this rank's rows of the gradient: summed, or from each rank in turn."""
-    rows = variable.shape[0] // world.size
-    piece, optimizer = keras.Variable(variable[world.rank * rows : (world.rank + 1) * rows]), keras.optimizers.Adam()
-    optimizer.build([piece])
-
-    @tf.function(jit_compile=True)
-    def update(received: tf.Tensor) -> None:
-        parts = tf.split(received, received.shape[0] // rows)
-        optimizer.apply([tf.add_n(parts) / world.size], [piece])
-
-    def step(gradient: tf.Tensor) -> None:
-        update(scatter(gradient))
-        variable.assign(tf.reshape(mpi_ops.allgather(piece.value), variable.shape))
-
-    return step
-
-
-def by_reducescatter(gradient: tf.Tensor) -> tf.Tensor:
-    with Exchange("sharded") as exchange:
-        return tf.reshape(exchange.reduce_scatter(gradient), [gradient.shape[0] // world.size, -1])
-
-
-def by_alltoall(gradient: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(mpi_ops.alltoall(gradient), gradient.shape)
 
 
 def time_updates(gradient: tf.Tensor) -> None:
@@ -70,10 +42,9 @@ def time_updates(gradient: tf.Tensor) -> None:
         return keras.Variable(tf.zeros_like(gradient))
 
     ways = {
-        "allreduce, whole update": traced(whole(variable())),
-        "the same with fp16": traced(whole(variable(), "fp16")),
-        "reducescatter, update of a part, allgather": traced(sharded(variable(), by_reducescatter)),
-        "alltoall, update of a part, allgather": traced(sharded(variable(), by_alltoall)),
+        "allreduce, whole update": traced(updating(variable())),
+        "the same with fp16": traced(updating(variable(), "fp16")),
+        "reduce-scatter, update of a shard, allgather": traced(updating(variable(), shard=True)),
     }
     times: dict[str, list[float]] = {name: [] for name in ways}
     for _ in range(ROUNDS):

@@ -56,7 +56,7 @@ def main(run_dir: str) -> None:
     elif world.is_chief:
         print(f"{STEPS} steps in {elapsed:.0f} s")
         print(f"{len(checks)} drift checks of {1000 * statistics.median(checks):.0f} ms: {sum(checks) / elapsed:.2%}")
-        print(f"training waits {1000 * statistics.median(waits):.0f} ms for a checkpoint, with its drift check")
+        print(f"training waits {1000 * statistics.median(waits):.0f} ms for a checkpoint")
         print(f"writing one takes {1000 * statistics.median(writes):.0f} ms")
 
 

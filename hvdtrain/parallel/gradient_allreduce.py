@@ -13,7 +13,7 @@ from hvdtrain.parallel.buckets import Route
 from hvdtrain.parallel.collectives import Exchange
 from hvdtrain.parallel.gradient_plan import Form
 from hvdtrain.parallel.sharding.layout import Bucket
-from hvdtrain.parallel.weighting import GradientWeights, Scale
+from hvdtrain.parallel.weighting import GradientWeights, Scale, scaled
 from hvdtrain.runtime import world
 
 
@@ -38,7 +38,9 @@ def allreduce(
     largest = {i: dense.pop(i) for i in list(dense) if float8.is_maximum(variables[i])}
     places = {key_of(variables[i]): i for i in dense}
     scattered = [b for b in sharded if b.row_size and not places.keys().isdisjoint(map(key_of, b.variables))]
-    members = [[places.pop(key_of(variable), None) for variable in bucket.variables] for bucket in scattered]
+    members: list[Sequence[int | None]] = [
+        [places.pop(key_of(variable), None) for variable in bucket.variables] for bucket in scattered
+    ]
     taken = {i for indices in members for i in indices}
     # The backward pass reaches the last layers first, so their buckets leave while it still runs.
     entries = [(i, wire_type(dense[i]), math.prod(shapes[i])) for i in reversed(dense) if i not in taken]
@@ -54,8 +56,8 @@ def allreduce(
         ]
         messages += [_summing(exchange, [dense[i] for i in bucket]) for bucket in filled]
         waits = [start(exchange, tensors, route, weights.before, now) for tensors, route in messages]
-        for bucket, wait in zip([*members, *filled], waits, strict=True):
-            for index, total in zip(bucket, wait(), strict=True):
+        for indices, wait in zip([*members, *filled], waits, strict=True):
+            for index, total in zip(indices, wait(), strict=True):
                 if index is not None:
                     sums[index] = total
         if largest and has_others:
@@ -124,9 +126,3 @@ def _weighted_slices(grad: tf.IndexedSlices, before: tf.Tensor | None, after: Sc
         grad, after = sparse.kept_if(before != 0, grad), tf.cast(before, tf.float64) * tf.cast(after, tf.float64)
     values = tf.cast(grad.values, wire_type(grad.values))
     return tf.IndexedSlices(scaled(values, after), grad.indices, grad.dense_shape)
-
-
-def scaled(tensor: tf.Tensor, scale: Scale) -> tf.Tensor:
-    if isinstance(scale, float):
-        return tensor if scale == 1 else tensor * scale
-    return tensor * tf.cast(scale, tensor.dtype)

@@ -13,8 +13,7 @@ from hvdtrain.backend import private, xla
 from hvdtrain.backend.optimizers import parts_of
 from hvdtrain.backend.variables import Gradient, Variable, stored
 from hvdtrain.parallel import fused_update
-from hvdtrain.parallel.gradient_allreduce import scaled
-from hvdtrain.parallel.weighting import Scale
+from hvdtrain.parallel.weighting import Scale, scaled
 from hvdtrain.runtime.scoped import assigned
 
 # The optimizer's own `apply`: gradients, and their variables or None.

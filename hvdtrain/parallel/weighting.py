@@ -261,3 +261,9 @@ def _loss_was_weighted(optimizer: keras.Optimizer | None, keys: Collection[str],
         return False
     updated.update(keys if is_update else ())
     return True
+
+
+def scaled(tensor: tf.Tensor, scale: Scale) -> tf.Tensor:
+    if isinstance(scale, float):
+        return tensor if scale == 1 else tensor * scale
+    return tensor * tf.cast(scale, tensor.dtype)

@@ -33,7 +33,7 @@ class Checkpoint:
     """In one that has been read, the variables are `Streamed`, and only the rank `holder` can stream them."""
 
     meta: Json
-    arrays: dict[str, Sequence[Array]]
+    arrays: Mapping[str, Sequence[Array]]
     holder: int = 0
 
     def loaded(self, group: str) -> list[np.ndarray]:
@@ -44,7 +44,7 @@ class Checkpoint:
         return Checkpoint(self.meta, {name: group for name, group in self.arrays.items() if not holds_variables(name)})
 
     def plus(self, other: "Checkpoint") -> "Checkpoint":
-        return Checkpoint(self.meta | other.meta, self.arrays | other.arrays)
+        return Checkpoint(self.meta | other.meta, {**self.arrays, **other.arrays})
 
     def write(self, path: Path) -> None:
         meta = {

@@ -17,8 +17,8 @@ from hvdtrain.backend.optimizers import parts_of
 from hvdtrain.backend.shards import Shard
 from hvdtrain.backend.variables import Gradient, Variable, key_of
 from hvdtrain.parallel import collectives
-from hvdtrain.parallel.gradient_allreduce import scaled
 from hvdtrain.parallel.sharding import state, weights
+from hvdtrain.parallel.weighting import scaled
 from hvdtrain.runtime import world
 
 

@@ -12,7 +12,7 @@ from keras import layers, optimizers
 import hvdtrain
 from hvdtrain.parallel import bucket_size
 from tests.harness.models import assert_all_close, assert_close, compiled, mlp, regression, seeded, sequences
-from tests.harness.modes import MODES, with_and_without_xla
+from tests.harness.modes import MODES, with_xla_only_in_long
 from tests.harness.ranks import on, slow
 
 SHAPES = {
@@ -81,7 +81,7 @@ OPTIMIZERS = {
 }
 IN_EVERY_RUN = {
     "eager": set(OPTIMIZERS),
-    "graph": {"Adam", "momentum", "two optimizers"},
+    "graph": {"Adam", "momentum"},
     "xla": {"everything", "SGD"},
 }
 
@@ -183,7 +183,7 @@ def language_model(optimizer, **options):
 
 
 @on(2, slow(1), slow(3))
-@with_and_without_xla
+@with_xla_only_in_long
 def test_fit_with_averages_that_a_callback_swaps(ranks, jit_compile):
     def train(fit, wrap, jit_compile):
         optimizer = wrap(optimizers.AdamW(0.01, use_ema=True, ema_momentum=0.5, global_clipnorm=0.1))
