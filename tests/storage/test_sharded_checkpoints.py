@@ -1,7 +1,6 @@
 """A checkpoint is the same whatever the number of ranks and the sharding, and no rank holds all of it."""
 
 import contextlib
-import os
 import re
 import threading
 import tracemalloc
@@ -15,7 +14,9 @@ import tensorflow as tf
 import hvdtrain
 from hvdtrain.storage import checkpoint_timer, checkpointer, streamed
 from hvdtrain.storage.checkpoint import Checkpoint
-from hvdtrain.storage.checkpoint_timer import Due
+from hvdtrain.storage.checkpoint_timer import CheckpointTimer
+from hvdtrain.storage.checkpointer import Checkpointer
+from hvdtrain.storage.run_storage import RunStorage
 from hvdtrain.training import script_state
 from tests.harness.models import assert_all_close, assert_close, compiled, mlp
 from tests.harness.ranks import on, slow
@@ -94,10 +95,11 @@ def spoilt(world, folder, change):
         if step > 6:
             script_state.current().writer.wait_for_all()
 
+    poll = CheckpointTimer._poll
     with (
         mock.patch.object(checkpointer, "_CHECKED_BYTES", 0),
         mock.patch.object(checkpoint_timer, "_POLL_SECONDS", 1e-9),
-        mock.patch.object(checkpoint_timer, "Due", lambda *due: Due(*due)._replace(drift_check=False)),
+        mock.patch.object(CheckpointTimer, "_poll", lambda *args: poll(*args)._replace(drift_check=False)),
     ):
         train(world, folder, build=lambda: model, after_step=after_step, checkpoint_every=3)
 
@@ -114,19 +116,30 @@ def test_large_state_is_not_written_if_it_is_not_finite_or_has_drifted(ranks, tm
 
 
 @contextlib.contextmanager
-def peak_of_python(peaks):
+def peaks_of_writing_and_reading():
     """NumPy's arrays and Python's bytes count, and TensorFlow's own buffers do not."""
-    tracemalloc.start()
-    try:
-        yield
-        peaks.append(tracemalloc.get_traced_memory()[1])
-    finally:
-        tracemalloc.stop()
+    peaks = []
+
+    def measured(function):
+        def call(*args, **kwargs):
+            tracemalloc.start()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                peaks.append(tracemalloc.get_traced_memory()[1])
+                tracemalloc.stop()
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for owner, name in ((RunStorage, "open"), (Checkpointer, "restore"), (Checkpointer, "save")):
+            stack.enter_context(mock.patch.object(owner, name, measured(getattr(owner, name))))
+        yield peaks
 
 
 def large_run(world, folder, steps, sizes, frozen=1):
     """Only the chief starts with the right values. Returns samples of the state, and the peak of Python's memory."""
-    start, peaks = float(world.is_chief and not (folder / "checkpoints").exists()), []
+    start = float(world.is_chief and not (folder / "checkpoints").exists())
     table = tf.Variable(tf.fill([frozen], 3 * start), trainable=False)
     variables = [keras.Variable(keras.initializers.Constant(start), (size,)) for size in sizes]
     optimizer = hvdtrain.DistributedOptimizer(keras.optimizers.Adam(0.125), shard=True)
@@ -137,12 +150,11 @@ def large_run(world, folder, steps, sizes, frozen=1):
     def step(batch):
         optimizer.apply([tf.ones(variable.shape) for variable in variables], variables)
 
-    # The self-check keeps a copy of the weights.
-    with mock.patch.dict(os.environ, HVDTRAIN_SELF_CHECK="0"), peak_of_python(peaks):
+    with peaks_of_writing_and_reading() as peaks:
         for batch in run:
             step(batch)
     ends = [float(value) for tensor in (table, variables[0], variables[-1]) for value in (tensor[0], tensor[-1])]
-    return ends, peaks[0]
+    return ends, max(peaks)
 
 
 @on(2)
