@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hvdtrain.data.counts import require_count
+from hvdtrain.data.counts import in_whole_groups, require_count
 from hvdtrain.data.feed import Feed, LocalBatch, ReadRequest
 
 
@@ -38,17 +38,26 @@ class Position:
 
 @dataclass(frozen=True)
 class RunLength:
-    """A run is complete after `epochs` or `steps`. It pauses after the step `stop_at`, and can be continued later."""
+    """A run is complete after `epochs` or `steps`. It pauses after the step `stop_at`, and can be continued later.
+
+    An epoch goes on past `steps_per_epoch` until it has taken a multiple of `group_size` steps, as in Keras.
+    """
 
     epochs: int | None = None
     steps: int | None = None
     steps_per_epoch: int | None = None
     stop_at: int | None = None
+    group_size: int = 1
 
     def __post_init__(self) -> None:
         require_count("epochs", self.epochs, least=0)
         for name in ("steps", "steps_per_epoch", "stop_at"):
             require_count(name, getattr(self, name))
+
+    @property
+    def epoch_length(self) -> int | None:
+        """The steps after which an epoch ends, unless the data ends first."""
+        return in_whole_groups(self.steps_per_epoch, self.group_size)
 
     def is_complete(self, position: Position) -> bool:
         return _reached(position.epoch, self.epochs) or _reached(position.own_steps, self.steps)
@@ -60,7 +69,7 @@ class RunLength:
     def last_step(self, feed: Feed, position: Position) -> int | None:
         """The step after which this call will return, if that can be known."""
         ends = [self.stop_at, None if self.steps is None else position.step + self.steps - position.own_steps]
-        if self.epochs is not None and (per_epoch := self.steps_per_epoch or feed.num_batches):
+        if self.epochs is not None and (per_epoch := self.epoch_length or feed.num_batches):
             ends.append(position.step + (self.epochs - position.epoch) * per_epoch - position.in_epoch)
         return min((end for end in ends if end is not None), default=None)
 

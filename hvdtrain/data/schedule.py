@@ -1,6 +1,7 @@
 """Turning passes over the data into numbered steps and epochs."""
 
 import contextlib
+import math
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 
@@ -13,6 +14,10 @@ from hvdtrain.parallel.batch_slice import Slice
 from hvdtrain.runtime import notices
 
 NO_BATCHES = "the dataset has no batches; check its path, any filter, and drop_remainder"
+_NO_EMPTY_EPOCH = (
+    "the data ran out at the end of an epoch and is read again, where Keras would make the next epoch an empty one; "
+    "repeat the dataset, or leave out steps_per_epoch"
+)
 
 
 def batch_of(local: LocalBatch, seed: int, position: Position, *, ends_epoch: bool = False) -> Batch:
@@ -52,9 +57,11 @@ def _numbered(
     """The rest of one pass, or as much of it as the run needs."""
     for taken, (local, is_last) in enumerate(_with_is_last(local_batches), 1):
         ends_pass = is_last and (taken != limit or position.offset + 1 == feed.num_batches)
-        ends_epoch = ends_pass or position.in_epoch + 1 == length.steps_per_epoch
+        ends_epoch = ends_pass or position.in_epoch + 1 >= (length.epoch_length or math.inf)
         if ends_pass and position.in_epoch + 1 < (length.steps_per_epoch or 0):
             notices.warn_once("the data ran out before steps_per_epoch, which ends that epoch early", about=feed)
+        elif ends_pass and length.steps_per_epoch and feed.repeatable and feed.num_batches is None:
+            notices.warn_once(_NO_EMPTY_EPOCH, about=feed)
         batch = batch_of(local, seed, position, ends_epoch=ends_epoch)
         position = position.after(local, ends_epoch=ends_epoch, ends_pass=ends_pass)
         yield batch, position

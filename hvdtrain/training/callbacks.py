@@ -10,6 +10,7 @@ import numpy as np
 from hvdtrain.backend import private
 from hvdtrain.backend.optimizers import optimizers_of, parts_of
 from hvdtrain.backend.private import Logs
+from hvdtrain.data.feed import Feed
 from hvdtrain.runtime import control, world
 from hvdtrain.runtime.watch import arrivals
 
@@ -67,6 +68,11 @@ class Callbacks:
         # Converting the logs waits for the GPU, so it is skipped if no callback reads them.
         needs_numbers = self._by_hook[hook] and mode != "predict"
         self._call_batch_hook(hook, index, private.pythonify_logs(logs) if needs_numbers else logs)
+
+    def after_last_batch(self, mode: Mode, following: int, feed: Feed, steps: int | None) -> None:
+        """Keras finds the end of data of unknown length by beginning the batch `following`, which never ends."""
+        if feed.num_batches is None and (steps is None or following < steps):
+            self.before_batch(mode, following)
 
     def _call_batch_hook(self, hook: str, index: int, logs: Logs) -> None:
         for callback in self._by_hook[hook]:

@@ -15,7 +15,7 @@ from hvdtrain.parallel.batch import Batch
 from hvdtrain.runtime import notices
 from hvdtrain.step.model_step import ModelStep, require_compiled
 from hvdtrain.step.traced import alike
-from hvdtrain.training import inference, script_state
+from hvdtrain.training import debug_limits, inference, script_state
 from hvdtrain.training.callbacks import Callbacks, CallbacksArgument
 from hvdtrain.training.progress import format_values
 
@@ -37,6 +37,7 @@ def evaluate(
     The arguments and the result are those of `keras.Model.evaluate`. `batch_size` is over all ranks.
     """
     require_compiled(model, "evaluate")
+    steps = debug_limits.steps("steps", steps)
     feed = classify(x, y, sample_weight).feed(FeedOptions(batch_size), script_state.current().replays)
     callback_list = Callbacks(callbacks, model, verbose=verbose, epochs=1, steps=steps or feed.num_batches)
     logs = evaluate_feed(model, feed, steps, callback_list)
@@ -55,7 +56,7 @@ def evaluate_feed(
 ) -> Logs:
     """The logs of one pass. Only `fit` gives a `validation_index`, and its ranks already hold the same model."""
     step = ModelStep.of(model, training=False, uniform=feed.uniform_shapes, micro_batch_size=micro_batch_size)
-    batches = inference.batches(feed, steps, validation_index)
+    batches = inference.batches(feed, steps, model.steps_per_execution, validation_index)
     first = next(batches)
     step.prepare(first)
     if validation_index is None:
@@ -66,7 +67,7 @@ def evaluate_feed(
     def run_group(group: list[Batch]) -> Logs:
         return [outcome for run in alike(group) for outcome in step.several(run)][-1].running
 
-    logs = inference.run(model, "test", batches, callbacks, run_group, model.steps_per_execution)
+    logs = inference.run(model, "test", batches, callbacks, run_group, feed, steps)
     logs = private.pythonify_logs(private.metrics_or_logs(model, logs))
     callbacks.call("on_test_end", logs)
     return dict(logs)

@@ -22,7 +22,7 @@ from hvdtrain.runtime import control, supervision, world
 from hvdtrain.step.model_step import ModelStep, require_compiled
 from hvdtrain.step.traced import alike
 from hvdtrain.storage import callback_state
-from hvdtrain.training import script_state
+from hvdtrain.training import debug_limits, script_state
 from hvdtrain.training.callbacks import Callbacks, CallbacksArgument, learning_rates
 from hvdtrain.training.evaluate import evaluate_feed
 from hvdtrain.training.output import KEPT_CHECKPOINTS, Output
@@ -72,7 +72,8 @@ def fit(
     """
     require_compiled(model, "fit")
     require_count("micro_batch_size", micro_batch_size)
-    length = RunLength(epochs=epochs, steps_per_epoch=steps_per_epoch)
+    epochs, steps_per_epoch = debug_limits.epochs(epochs), debug_limits.steps("steps_per_epoch", steps_per_epoch)
+    length = RunLength(epochs=epochs, steps_per_epoch=steps_per_epoch, group_size=model.steps_per_execution)
     output = Output(run_dir, checkpoint_every, keep_checkpoints, verbose, profile=profile)
     training_input, replays = classify(x, y, sample_weight), script_state.current().replays
     split = validation_split if validation_data is None else 0.0
@@ -82,7 +83,7 @@ def fit(
         shuffle=bool(shuffle) and shuffle != "batch",
         training=True,
         class_weight=class_weight,
-        steps_per_epoch=steps_per_epoch,
+        steps_per_epoch=length.epoch_length,
         validation_split=split,
     )
     feed, validation_feed = training_input.feed(options, replays), None
@@ -90,6 +91,7 @@ def fit(
         held_out = training_input if split else classify(*keras.utils.unpack_x_y_sample_weight(validation_data))
         options = FeedOptions(validation_batch_size or batch_size, validation_split=split)
         validation_feed = held_out.feed(options, replays)
+        validation_steps = debug_limits.steps("validation_steps", validation_steps)
     steps = steps_per_epoch or feed.num_batches
     callback_list = Callbacks(callbacks, model, verbose=verbose, epochs=epochs, steps=steps)
 
@@ -104,7 +106,7 @@ def fit(
     step = ModelStep.of(model, training=True, uniform=feed.uniform_shapes, micro_batch_size=size)
     state |= {UNLISTED: Unlisted([step], dict(state))}
     with Run(feed, length, state, output, initial_epoch, data_may_change=callback_list.may_change_data) as run:
-        return _Fit(model, step, run, callback_list, validate).train()
+        return _Fit(model, step, run, callback_list, validate).train(feed, steps_per_epoch)
 
 
 def _needed_micro_batch_size(size: int | None, feed: Feed) -> int | None:
@@ -141,17 +143,22 @@ class _Fit:
         self._history = keras.callbacks.History()
         self._epoch_logs: Logs = {}
 
-    def train(self) -> keras.callbacks.History:
+    def train(self, feed: Feed, steps_per_epoch: int | None) -> keras.callbacks.History:
         model, run, callbacks = self._model, self._run, self._callbacks
         self._begin()
-        for group in run.groups(model.steps_per_execution, self._begin_epoch):
-            first, last = run.status.position.in_epoch, group[-1]
-            callbacks.before_batch("train", first)
-            logs = [self._train_on(batches) for batches in alike(group)][-1]
-            # Keras counts the last group of an epoch as a whole one.
-            callbacks.after_batch(
-                "train", first + (model.steps_per_execution if last.ends_epoch else len(group)) - 1, logs
-            )
+        size, is_inside_group = model.steps_per_execution, False
+        # A checkpoint may cut a group into parts, of which the callbacks see nothing.
+        for part in run.groups(size, self._begin_epoch):
+            taken, last = run.status.position.in_epoch, part[-1]
+            first = taken - taken % size
+            if not is_inside_group:
+                callbacks.before_batch("train", first)
+            logs = [self._train_on(batches) for batches in alike(part)][-1]
+            if is_inside_group := not last.ends_epoch and taken + len(part) < first + size:
+                continue
+            callbacks.after_batch("train", first + size - 1, logs)
+            if last.ends_epoch and not model.stop_training:
+                callbacks.after_last_batch("train", first + size, feed, steps_per_epoch)
             if last.ends_epoch or model.stop_training:
                 self._end_epoch(last, logs)
             if model.stop_training:

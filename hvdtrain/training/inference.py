@@ -8,7 +8,7 @@ import keras
 
 from hvdtrain.backend.private import Logs
 from hvdtrain.data import schedule, staging
-from hvdtrain.data.counts import require_count
+from hvdtrain.data.counts import in_whole_groups
 from hvdtrain.data.feed import Feed, ReadRequest
 from hvdtrain.data.position import Position
 from hvdtrain.errors import InputError
@@ -18,13 +18,13 @@ from hvdtrain.training import script_state
 from hvdtrain.training.callbacks import Callbacks, Mode
 
 
-def batches(feed: Feed, steps: int | None, validation_index: int | None = None) -> Iterator[Batch]:
-    """The batches of one pass in order, or the first `steps` of them. All ranks must read them together.
+def batches(feed: Feed, steps: int | None, group_size: int, validation_index: int | None = None) -> Iterator[Batch]:
+    """The batches of one pass in order, or the groups that hold the first `steps`. All ranks must read them together.
 
     Inside `fit`, `validation_index` is the number of validations before this one. It decides the randomness and the
     order of the pass, so that a resumed run validates exactly as an uninterrupted one does.
     """
-    require_count("steps", steps)
+    steps = in_whole_groups(steps, group_size)
     seed, found = world.current().seed, False
     if validation_index is None:
         rng_steps = script_state.current().inference_rng_steps
@@ -47,17 +47,21 @@ def run(
     batches: Iterator[Batch],
     callbacks: Callbacks,
     run_group: Callable[[list[Batch]], Logs],
-    group_size: int = 1,
+    feed: Feed,
+    steps: int | None,
 ) -> Logs:
-    """Call `run_group` on `group_size` batches at a time, between the callbacks of `mode`. Returns the last logs."""
+    """Call `run_group` on each group of `batches`, between the callbacks of `mode`. Returns the last logs."""
     stop_flag = "stop_evaluating" if mode == "test" else "stop_predicting"
     setattr(model, stop_flag, False)
     callbacks.call(f"on_{mode}_begin", {})
     logs: Logs = {}
-    for index, group in enumerate(iter(lambda: list(itertools.islice(batches, group_size)), [])):
-        callbacks.before_batch(mode, index * group_size)
+    first, size = 0, model.steps_per_execution
+    while group := list(itertools.islice(batches, size)):
+        callbacks.before_batch(mode, first)
         logs = run_group(group)
-        callbacks.after_batch(mode, (index + 1) * group_size - 1, logs)
+        callbacks.after_batch(mode, first + size - 1, logs)
         if getattr(model, stop_flag):
-            break
+            return logs
+        first += size
+    callbacks.after_last_batch(mode, first, feed, steps)
     return logs

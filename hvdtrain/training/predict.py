@@ -18,7 +18,7 @@ from hvdtrain.parallel.batch import Batch
 from hvdtrain.runtime import control, world
 from hvdtrain.step import model_step
 from hvdtrain.step.traced import Step
-from hvdtrain.training import inference, script_state
+from hvdtrain.training import debug_limits, inference, script_state
 from hvdtrain.training.callbacks import Callbacks, CallbacksArgument
 
 
@@ -35,23 +35,27 @@ def predict(
 
     The arguments and the result are those of `keras.Model.predict`. `batch_size` is over all ranks.
     """
+    steps = debug_limits.steps("steps", steps)
     feed = classify(x).feed(FeedOptions(batch_size), script_state.current().replays)
     callback_list = Callbacks(callbacks, model, verbose=verbose, epochs=1, steps=steps or feed.num_batches)
     step = model_step.cached(model, "predict", lambda: _step_of(model))
-    batches = inference.batches(feed, steps)
+    batches = inference.batches(feed, steps, model.steps_per_execution)
     first = next(batches)
     if not model.built:
         step(first)
     replicas.align(model)
     own: list[Nested[np.ndarray]] = []
 
-    def run_group(group: list[Batch]) -> Logs:
-        (batch,) = group
+    def run_batch(batch: Batch) -> Nested[np.ndarray]:
         outputs = keras.tree.map_structure(lambda output: _own_rows(output, batch.count), step(batch))
         own.append(outputs if batch.count else None)
-        return {"outputs": outputs}
+        return outputs
 
-    inference.run(model, "predict", itertools.chain([first], batches), callback_list, run_group)
+    def run_group(group: list[Batch]) -> Logs:
+        outputs = list(map(run_batch, group))
+        return {"outputs": keras.tree.map_structure(_concatenate, *outputs) if outputs[1:] else outputs[0]}
+
+    inference.run(model, "predict", itertools.chain([first], batches), callback_list, run_group, feed, steps)
     callback_list.call("on_predict_end", {})
     by_step = zip(*control.allgather("the gathering of predictions", own, large=True), strict=True)
     return keras.tree.map_structure(_concatenate, *(part for parts in by_step for part in parts if part is not None))
