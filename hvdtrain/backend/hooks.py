@@ -131,6 +131,11 @@ DECIBELS = _step(
     caller="keras:layers.MelSpectrogram.call",
     reason="Takes the loudest value of the batch over all ranks.",
 )
+CALL_RNN = _step(
+    "keras:layers.RNN.call",
+    "sequences, initial_state, mask, training",
+    reason="Gives a stateful layer this rank's rows of its state, and exchanges the new ones.",
+)
 QUANTIZED_CALL = _step(
     "keras:Layer.quantized_call",
     "args, kwargs",

@@ -31,6 +31,7 @@ class StepScope:
     has_begun_backward: bool = False  # whether the step has taken a loss's gradient that it has yet to apply
     own_gradients: list[tf.Tensor] = field(default_factory=list)  # what tapes have returned, while tracing
     averaged: list[tf.Tensor] = field(default_factory=list)  # what `average_gradients` has returned
+    state_rows: dict[str, int] = field(default_factory=dict)  # by the name of each stateful layer that it has called
     needs_retrace: bool = False  # something was used before it was built
     # For a trial on one rank: gives the result of an allreduce or an allgather from this rank's input alone.
     simulate_collective: Callable[[tf.Tensor], tf.Tensor] | None = None

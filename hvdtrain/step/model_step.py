@@ -11,7 +11,7 @@ import tensorflow as tf
 from hvdtrain.backend import hooks, private, structures
 from hvdtrain.backend.attachments import Attachment
 from hvdtrain.errors import InputError
-from hvdtrain.parallel import batch_norm, keras_hooks
+from hvdtrain.parallel import batch_norm, keras_hooks, recurrent_state
 from hvdtrain.parallel.batch import Batch
 from hvdtrain.runtime import control, world
 from hvdtrain.step import loss_probe
@@ -44,14 +44,6 @@ def require_compiled(model: keras.Model, action: str) -> None:
         raise InputError(f"the model is not compiled; call model.compile(...) before hvdtrain.{action}")
 
 
-def _refuse_stateful(model: keras.Model, micro_batch_size: int | None) -> None:
-    stateful = [layer.name for layer in private.layers_of(model) if getattr(layer, "stateful", False)]
-    if stateful and (world.current().size > 1 or micro_batch_size):
-        raise InputError(
-            f"{stateful[0]} keeps a state for each row of the batch; use one rank and whole batches, or stateful=False"
-        )
-
-
 class ModelStep:
     """Every rank must call each method."""
 
@@ -59,7 +51,6 @@ class ModelStep:
         name = "train_step" if training else "test_step"
         self._model, self._training, self._method = model, training, getattr(model, name)
         self._terms = LossTerms(model, uniform=uniform)
-        _refuse_stateful(model, micro_batch_size)
         self._prepared = self._adds_losses = False
         self._micro_batch_size, self._added_sums = micro_batch_size, frozenset[int]()
         stock = getattr(self._method, "__func__", None) is getattr(keras.Model, name)
@@ -105,6 +96,7 @@ class ModelStep:
         """Build the model, and find out how its loss reduces. No variable changes."""
         if self._prepared:
             return
+        recurrent_state.prepare(self._model, batch, in_micro_batches=bool(self._micro_batch_size))
         sample, callable_model = batch, type(self._model).call is not keras.Model.call
         if size := self._micro_batch_size:
             part = batch._slice._replace(examples=min(batch.count, size))

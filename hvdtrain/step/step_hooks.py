@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from hvdtrain.backend import graphs, hooks, xla
 from hvdtrain.errors import InputError
-from hvdtrain.parallel import float8, preprocessing_layers, randomness, step_scope, update, weighting
+from hvdtrain.parallel import float8, preprocessing_layers, randomness, recurrent_state, step_scope, update, weighting
 from hvdtrain.parallel.optimizer import DistributedOptimizer
 from hvdtrain.parallel.step_scope import StepScope
 from hvdtrain.runtime import differences, world
@@ -24,6 +24,7 @@ def step_context(terms: LossTerms | None) -> Iterator[StepScope]:
         scope = stack.enter_context(step_scope.inside_step())
         stack.enter_context(randomness.keyed())
         stack.enter_context(preprocessing_layers.across_ranks())
+        stack.enter_context(hooks.CALL_RNN.installed(recurrent_state.call))
         stack.enter_context(quick_layers.in_use())
         stack.enter_context(xla.inlining())
         if terms:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from hvdtrain.backend import private
 from hvdtrain.backend.optimizers import optimizers_of
 from hvdtrain.backend.variables import Variable, is_internal, key_of, name_of, stored, variables_of
+from hvdtrain.parallel.recurrent_state import RecurrentStates
 from hvdtrain.parallel.replicas import LocalStatistics
 
 
@@ -32,8 +33,9 @@ class StepState:
         optimizers += [one for layer in self.layers if isinstance(layer, keras.Model) for one in optimizers_of(layer)]
         of_metrics, of_optimizers = _built(variables_of(metrics)), _built(variables_of(optimizers))
         apart = set(map(key_of, of_metrics + of_optimizers))
+        held = [*captured, *things, RecurrentStates(things)]
         # A Keras variable comes last, because it has the better name.
-        known = {key_of(v): v for v in _built(variables_of([*captured, *things])) if not is_internal(v)}
+        known = {key_of(v): v for v in _built(variables_of(held)) if not is_internal(v)}
         self._names = {key: name_of(variable) for key, variable in known.items()}
         self.variables = [stored(variable) for key, variable in known.items() if key not in apart]
         self.bookkeeping = [stored(v) for v in of_metrics] + [stored(v) for v in of_optimizers if not len(v.shape)]

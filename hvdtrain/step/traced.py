@@ -13,7 +13,7 @@ from hvdtrain.backend import graphs, private, structures, transfer, xla
 from hvdtrain.backend.attachments import Attachment
 from hvdtrain.backend.python_state import PythonState
 from hvdtrain.backend.xla import Request
-from hvdtrain.parallel import static_shapes, weighting
+from hvdtrain.parallel import recurrent_state, static_shapes, weighting
 from hvdtrain.parallel.batch import Batch, counters_of
 from hvdtrain.parallel.batch_slice import Slice
 from hvdtrain.parallel.compilation import Compilation
@@ -92,6 +92,7 @@ class Step:
         self._compilation = Compilation(request, enabled=jit_compile, retrace=self.forget_traces)
         self._needs_retrace = self._has_averaged = False
         self._convolves = False  # if so, a batch of one row needs a trace of its own: see `single_example`
+        self._state_rows: dict[str, int] = {}
         self.optimizers: list[keras.Optimizer] = []
         self.known_differences: list[differences.Report] = []
         self._traces: dict[str, tuple[list[tf.TensorSpec], Graph]] = {}
@@ -114,6 +115,7 @@ class Step:
 
         def run() -> Any:
             graph = self._served.get(form) or self.trace(batch)
+            recurrent_state.require_whole_batch(self._state_rows, batch.size)
             # The ordinary call would check again that the arguments fit, which takes longer than a small step.
             result = private.call_flat(graph, [*tensors, *numbers], graph.captured_inputs)
             self._served[form] = graph
@@ -131,6 +133,7 @@ class Step:
         rest, graph = batches[len(first) :], self._served.get(_form_of(batches[0]))
         if self.eager or graph is None or not (repeated := _repeated(graph)):
             return first + list(map(self, rest))
+        recurrent_state.require_whole_batch(self._state_rows, rest[0].size)
         static_shapes.has_examples().assign(min(rest[0].count, 1))
         arguments = ([*structures.leaves(batch.data), *_Numbers.of(batch, 0)] for batch in rest)
         results = repeated(list(map(tf.stack, zip(*arguments, strict=True))))
@@ -211,6 +214,7 @@ class Step:
         with step_hooks.step_context(self._terms) as scope, convolving:
             result = self._states.observe(lambda: function(batch)) if self._states else function(batch)
         self._needs_retrace, self._has_averaged = scope.needs_retrace, bool(scope.averaged)
+        self._state_rows |= scope.state_rows
         self.optimizers = list({id(o): o for o in self.optimizers + scope.optimizers}.values())
         return result
 
@@ -234,7 +238,9 @@ def alike(batches: Sequence[Batch]) -> list[list[Batch]]:
     """The runs of consecutive batches with the same shapes, which `Step.several` takes."""
     if len(batches) == 1:
         return [list(batches)]
-    return [list(run) for _, run in itertools.groupby(batches, lambda batch: (_form_of(batch), batch.count))]
+    return [
+        list(run) for _, run in itertools.groupby(batches, lambda batch: (_form_of(batch), batch.count, batch.size))
+    ]
 
 
 def _form_of(batch: Batch) -> str:

@@ -11,6 +11,7 @@ from hvdtrain.backend import private
 from hvdtrain.backend.optimizers import optimizers_of, parts_of
 from hvdtrain.backend.private import Logs
 from hvdtrain.data.feed import Feed
+from hvdtrain.parallel.recurrent_state import RecurrentStates
 from hvdtrain.runtime import control, world
 from hvdtrain.runtime.watch import arrivals
 
@@ -37,13 +38,14 @@ class Callbacks:
 
     Attributes:
         members: The callbacks that run on this rank.
+        states: Those of the model's stateful layers. A callback on the chief alone may reset them for all ranks.
         may_change_data: Whether any rank has a user's callback that runs when training or an epoch begins.
     """
 
     def __init__(self, callbacks: CallbacksArgument, model: keras.Model, **params: object) -> None:
         given = [c for c in keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)) if c is not None]
         self.members = [c for c in given if world.current().is_chief or not isinstance(c, _CHIEF_ONLY)]
-        self._model, self.params = model, params
+        self._model, self.params, self.states = model, params, RecurrentStates(model)
         for callback in self.members:
             callback.set_model(model)
             callback.set_params(params)
@@ -59,6 +61,7 @@ class Callbacks:
     def call(self, hook: str, *args: object) -> None:
         for callback in self.members:
             _call(callback, hook, *args)
+        self.states.take_chiefs()
 
     def before_batch(self, mode: Mode, index: int) -> None:
         self._call_batch_hook(f"on_{mode}_batch_begin", index, {})
@@ -79,6 +82,7 @@ class Callbacks:
             _call(callback, hook, index, logs)
         if hook in self._deciding_hooks:
             self.synchronize(None)
+            self.states.take_chiefs()
 
     def synchronize(self, value: T) -> T:
         """Stop all ranks if any would stop, and give all the chief's learning rates. Returns the chief's `value`."""

@@ -200,13 +200,14 @@ class _Fit:
 
     def _begin_epoch(self, epoch: int) -> None:
         resumed = self._run.status.position.in_epoch > 0
-        rates = [(rate, rate.numpy()) for rate in learning_rates(self._model)] if resumed else []
+        kept = [*learning_rates(self._model), *self._callbacks.states.variables] if resumed else []
+        values = [variable.numpy() for variable in kept]
         if not resumed:
             self._model.reset_metrics()
         self._callbacks.call("on_epoch_begin", epoch, {})
-        for rate, value in rates:
-            # A scheduler set this epoch's rate before the checkpoint, and must not change it a second time.
-            rate.assign(value)
+        for variable, value in zip(kept, values, strict=True):
+            # Callbacks set this epoch's rate and reset the states before the checkpoint, and must not do so again.
+            variable.assign(value)
         self._callbacks.synchronize(None)
 
     def _end_epoch(self, batch: Batch, last_logs: Logs) -> None:

@@ -13,7 +13,7 @@ from hvdtrain.backend.structures import Nested
 from hvdtrain.data.feed_options import FeedOptions
 from hvdtrain.data.inputs import classify
 from hvdtrain.errors import InputError
-from hvdtrain.parallel import keras_hooks, replicas
+from hvdtrain.parallel import keras_hooks, recurrent_state, replicas
 from hvdtrain.parallel.batch import Batch
 from hvdtrain.runtime import control, world
 from hvdtrain.step import model_step
@@ -41,6 +41,7 @@ def predict(
     step = model_step.cached(model, "predict", lambda: _step_of(model))
     batches = inference.batches(feed, steps, model.steps_per_execution)
     first = next(batches)
+    recurrent_state.prepare(model, first)
     if not model.built:
         step(first)
     replicas.align(model)

@@ -11,7 +11,7 @@ from hvdtrain.backend.variables import variables_of
 from hvdtrain.data.batch_iterator import BatchIterator
 from hvdtrain.data.feed import Feed
 from hvdtrain.data.position import RunLength
-from hvdtrain.parallel import broadcast
+from hvdtrain.parallel import broadcast, recurrent_state
 from hvdtrain.parallel.batch import Batch
 from hvdtrain.parallel.replicas import LocalStatistics
 from hvdtrain.runtime import control, notices, supervision
@@ -53,6 +53,7 @@ class Run:
         data_may_change: bool = False,
         require_finite: bool = False,
     ) -> None:
+        state = dict(state)
         self._feed, self._length, self._state, self._output = feed, length, state, output
         self._data_may_change, self._require_finite = data_may_change, require_finite
         self._reporter, self._losses, self._signals = Reporter(), FiniteLosses(), guard.stop_signals()
@@ -71,6 +72,10 @@ class Run:
             )
             cleanup.callback(self._storage.close)
             self._folder, self.saved = self._storage.folder, self._storage.open()
+            states = recurrent_state.RecurrentStates(state)
+            # A run that an earlier release began has not stored them.
+            if states.layers and (not self.saved or recurrent_state.NAME in self.saved.meta["state"]):
+                state[recurrent_state.NAME] = states
             if self.saved:
                 self.status.resume(self.saved.meta, self._storage.source)
             else:

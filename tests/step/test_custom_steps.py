@@ -192,12 +192,3 @@ def test_updates_inside_nested_graph_loops_pair_up(ranks):
         return float(variable.numpy())
 
     assert ranks.run(run) == [-6, -6]
-
-
-@on(2)
-def test_stateful_recurrent_layer_is_refused(ranks):
-    def train(world):
-        model = keras.Sequential([keras.Input((5, 1), batch_size=4), layers.GRU(1, stateful=True, name="memory")])
-        hvdtrain.fit(compiled(model), X[:4, :, None], Y[:4], verbose=0)
-
-    assert "memory keeps a state for each row of the batch" in ranks.error(train)
