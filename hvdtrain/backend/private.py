@@ -83,6 +83,7 @@ iterations = Attribute[keras.Variable]("keras:optimizers.Optimizer._iterations")
 rate_or_schedule = Attribute[object]("keras:optimizers.Optimizer._learning_rate")
 variables_trained_by = Attribute[list[keras.Variable]]("keras:optimizers.Optimizer._trainable_variables")
 own_variables = Attribute[list[keras.Variable]]("keras:optimizers.Optimizer._variables")
+uses_weight_decay = Method[bool]("keras:optimizers.Optimizer._use_weight_decay", "variable")
 muon_uses_adamw = Method[bool]("keras:optimizers.Muon._should_use_adamw", "variable")
 # The methods that see the gradients of all variables together.
 WHOLE_UPDATE = [

@@ -1,10 +1,12 @@
 """Giving every rank one rank's variables."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from hvdtrain.backend import moments, private, xla
@@ -90,9 +92,12 @@ def _copies_following(variables: Sequence[Variable]) -> Iterator[None]:
         assert shard is not None and variable is not None
         return shard.of(stored(variable).read_value())
 
-    copies = [v for v in variables if ASSIGNED_FOR.get(v) is not None and tf.reduce_all(stored(v) == source(v))]
+    assigned = [variable for variable in variables if ASSIGNED_FOR.get(variable) is not None]
+    are_copies = np.array([bool(tf.reduce_all(stored(slot) == source(slot))) for slot in assigned])
+    if assigned:
+        are_copies = control.allreduce("a comparison of models", are_copies, np.logical_and)
     yield
-    for slot in copies:
+    for slot in itertools.compress(assigned, are_copies):
         slot.assign(tf.raw_ops.DeepCopy(x=source(slot)))
 
 

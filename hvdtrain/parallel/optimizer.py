@@ -166,7 +166,8 @@ class Distributor:
         variables = list(private.variables_trained_by(optimizer) if given is None else given)
         if len(variables) != count:
             raise InputError(f"{count} gradients were given for {len(variables)} variables; pass one for each")
-        if not optimizer.built:
+        # A trial updates nothing, and would keep a copy of each slot before it is cut down.
+        if not optimizer.built and not (trial.current() and sharding.is_sharded(optimizer)):
             with keras.name_scope(optimizer.name, caller=optimizer):
                 optimizer.build(variables)
             optimizer.built = True

@@ -100,12 +100,14 @@ class Checkpointer:
             notices.warn_once(f"{not_finite} is not finite, so no more checkpoints or models are written", about=self)
         return not_finite is None
 
-    def _has_sparse_updates(self) -> bool:
+    def _optimizers(self) -> list[keras.Optimizer]:
         listed = [item for item in self._state.values() if isinstance(item, keras.optimizers.Optimizer)]
         unlisted = self._state[UNLISTED]
         assert isinstance(unlisted, Unlisted)
-        distributors = map(distributor_of, listed + unlisted.optimizers)
-        return any(distributor.sends_slices for distributor in distributors if distributor)
+        return listed + unlisted.optimizers
+
+    def _has_sparse_updates(self) -> bool:
+        return any(distributor.sends_slices for distributor in map(distributor_of, self._optimizers()) if distributor)
 
     def save(self, step: int, *, last: bool = False) -> bool:
         """Check the variables and write a checkpoint. Returns False if they are not finite, or there is no folder.
@@ -134,16 +136,19 @@ class Checkpointer:
         self._has_doubted = True
 
     def _write(self, step: int, of_chief: Callable[[], Checkpoint], *, last: bool = False, check: bool = False) -> None:
-        values = {id(variable): host_view(variable) for variable in self._replicated() if check}
+        # A drift in an optimizer's state shows in the weights, so the other ranks need not copy that state.
+        of_optimizers = set(map(id, variables_of(self._optimizers())))
+        values = {id(v): host_view(v) for v in self._replicated() if check and id(v) not in of_optimizers}
         finite_ids, is_alone = self._finite_ids, world.current().size == 1
 
         def of_replica(gathering: Gathering) -> Checkpoint:
             return self._of_replica(lambda v: values[id(v)] if id(v) in values else gathering.read(v))
 
         def checksum() -> int:
-            if not all(_is_finite(value) for key, value in values.items() if key in finite_ids):
-                return -1
-            return 0 if is_alone else drift.checksum(np.array(list(map(drift.checksum, values.values())), np.int64))
+            is_finite = all(_is_finite(value) for key, value in values.items() if key in finite_ids)
+            checksums = [] if is_alone else list(map(drift.checksum, values.values()))
+            values.clear()
+            return drift.checksum(np.array(checksums, np.int64)) if is_finite else -1
 
         assert self._writing is not None
         self._writing.write(step, self._state, of_chief, of_replica, checksum if check else None, last=last)

@@ -11,7 +11,9 @@ from hvdtrain.backend import private
 from hvdtrain.backend.optimizers import optimizers_of, parts_of
 from hvdtrain.backend.private import Logs
 from hvdtrain.data.feed import Feed
+from hvdtrain.errors import InputError
 from hvdtrain.parallel.recurrent_state import RecurrentStates
+from hvdtrain.parallel.sharding import state as sharding
 from hvdtrain.runtime import control, world
 from hvdtrain.runtime.watch import arrivals
 
@@ -46,6 +48,7 @@ class Callbacks:
         given = [c for c in keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)) if c is not None]
         self.members = [c for c in given if world.current().is_chief or not isinstance(c, _CHIEF_ONLY)]
         self._model, self.params, self.states = model, params, RecurrentStates(model)
+        _refuse_to_save_shards(given, model)
         for callback in self.members:
             callback.set_model(model)
             callback.set_params(params)
@@ -107,6 +110,15 @@ def learning_rates(model: keras.Model) -> list[keras.Variable]:
     """The learning rates that a callback can set, which are those that are not schedules."""
     rates = [private.rate_or_schedule(part) for optimizer in optimizers_of(model) for part in parts_of(optimizer)]
     return [rate for rate in rates if isinstance(rate, keras.Variable)]
+
+
+def _refuse_to_save_shards(callbacks: Sequence[keras.callbacks.Callback], model: keras.Model) -> None:
+    savers = [c for c in callbacks if isinstance(c, keras.callbacks.OrbaxCheckpoint) and not c.save_weights_only]
+    if savers and any(map(sharding.is_sharded, optimizers_of(model))):
+        raise InputError(
+            "OrbaxCheckpoint would save only the chief's shards of the optimizer; "
+            "give it save_weights_only=True, and give fit a run_dir for the whole state"
+        )
 
 
 def _overrides(callback: keras.callbacks.Callback, hook: str) -> bool:

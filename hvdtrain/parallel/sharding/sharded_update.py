@@ -13,13 +13,17 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.backend import hooks, private, xla
+from hvdtrain.backend.attachments import Attachment
 from hvdtrain.backend.optimizers import parts_of
 from hvdtrain.backend.shards import Shard
-from hvdtrain.backend.variables import Gradient, Variable, key_of
-from hvdtrain.parallel import collectives
+from hvdtrain.backend.variables import Gradient, Variable, host_view, key_of
+from hvdtrain.errors import InputError
+from hvdtrain.parallel import collectives, drift, step_scope
 from hvdtrain.parallel.sharding import state, weights
 from hvdtrain.parallel.weighting import scaled
 from hvdtrain.runtime import world
+
+_HAS_UPDATED = Attachment[bool]("has_updated")
 
 
 class ShardedUpdate:
@@ -31,6 +35,7 @@ class ShardedUpdate:
 
     def __init__(self, optimizer: keras.Optimizer, grads: list[Gradient], variables: list[Variable]) -> None:
         self._optimizer, self._variables, self._layouts = optimizer, variables, state.layouts_of(optimizer)
+        _require_same_start(optimizer, variables)
         self.buckets = [bucket for _, layout in self._layouts for bucket in layout.buckets]
         self._shards = {key: shard for _, layout in self._layouts for key, shard in layout.shards.items()}
         self._keys = list(map(key_of, variables))
@@ -89,6 +94,20 @@ class ShardedUpdate:
         # As in Keras, an infinite norm gives NaN, and slices become dense.
         norm = tf.sqrt(tf.reduce_sum(totals))
         return [scaled(tf.convert_to_tensor(grad), limit / tf.maximum(norm, limit) + (norm - norm)) for grad in grads]
+
+
+def _require_same_start(optimizer: keras.Optimizer, variables: list[Variable]) -> None:
+    """The first update would mix the ranks' weights, and a broadcast after it could not bring back the chief's."""
+    # `fit` and `Loop` trace their steps first, and broadcast before they run them.
+    if _HAS_UPDATED.get(optimizer) or step_scope.is_active():
+        return
+    with tf.init_scope():
+        if not drift.agree([drift.checksum(host_view(variable)) for variable in variables]):
+            raise InputError(
+                "the ranks hold different weights at the first update of a sharded optimizer; "
+                "call hvdtrain.broadcast_variables(model) before the first step, not after it"
+            )
+    _HAS_UPDATED.set(optimizer, True)
 
 
 def _scaled_slices(grad: Gradient, factor: tf.Tensor) -> Gradient:

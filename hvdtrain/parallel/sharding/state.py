@@ -112,6 +112,15 @@ def _cut_slots(optimizer: keras.Optimizer, found: Layout) -> None:
     for slot, variable in listed:
         if (own := shards.get(key_of(variable))) and not SHARD.get(slot):
             slots.cut(slot, own.for_shape(tuple(slot.shape)))
+    trained = private.variables_trained_by(optimizer)
+    if isinstance(optimizer, optimizers.ScheduleFreeAdamW):
+        # `cut_as_made` has not seen this, if the optimizer was built before it was sharded.
+        for slot, variable in zip(private.adam_momentums(optimizer), trained, strict=True):
+            if slot is not None and SHARD.get(slot):
+                slots.ASSIGNED_FOR.set(slot, variable)
+    for variable in trained if isinstance(optimizer, optimizers.Muon) else ():
+        # Keras 3.15 remembers the answer, and would otherwise ask a stand-in for a name that only Keras's variable has.
+        private.uses_weight_decay(optimizer, variable)
     _LAYOUT.set(optimizer, found)
 
 

@@ -53,6 +53,12 @@ def without_decay_of_biases():
     return optimizer
 
 
+def muon_without_decay_of_biases():
+    optimizer = optimizers.Muon(0.01, adam_weight_decay=5.0)
+    optimizer.exclude_from_weight_decay(var_names=["bias$", "conv$"])
+    return optimizer
+
+
 def two_optimizers():
     first, second = optimizers.Adam(0.01, global_clipnorm=1.0), optimizers.Lamb(0.01, clipnorm=0.3)
     return optimizers.MultiOptimizer(lambda variable: second if variable.name == "kernel" else first)
@@ -70,6 +76,7 @@ OPTIMIZERS = {
     "global clipping": lambda: optimizers.SGD(0.1, global_clipnorm=0.5),
     "clipping": lambda: optimizers.Adagrad(0.1, clipnorm=1.0),
     "excluded from decay": without_decay_of_biases,
+    "Muon": muon_without_decay_of_biases,
     "averages": lambda: optimizers.Adafactor(0.01, use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=3),
     "everything": lambda: optimizers.LossScaleOptimizer(
         optimizers.AdamW(0.01, global_clipnorm=0.001, gradient_accumulation_steps=2, use_ema=True, ema_momentum=0.5),
@@ -216,11 +223,13 @@ def test_keras_own_fit_with_the_loss_scaler_that_compile_adds(ranks, jit_compile
 
 
 @on(2)
-def test_slots_that_start_as_copies_follow_the_broadcast(ranks):
+@pytest.mark.parametrize("built_first", [False, True])
+def test_slots_that_start_as_copies_follow_the_broadcast(ranks, built_first):
     def train(rank, wrap, broadcast):
         variable = keras.Variable(np.arange(6, dtype="float32") + 10 * rank)
-        (optimizer := wrap(optimizers.ScheduleFreeAdamW(0.1))).build([variable])
-        broadcast(variable, optimizer)
+        optimizer = optimizers.ScheduleFreeAdamW(0.1)
+        (optimizer if built_first else wrap(optimizer)).build([variable])
+        broadcast(variable, wrap(optimizer))
         optimizer.apply([tf.ones(6)])
         return variable.numpy()
 
@@ -228,6 +237,40 @@ def test_slots_that_start_as_copies_follow_the_broadcast(ranks):
         return train(world.rank, lambda o: hvdtrain.DistributedOptimizer(o, shard=True), hvdtrain.broadcast_variables)
 
     assert_all_close(ranks.run(sharded), train(0, lambda optimizer: optimizer, lambda *_: None))
+
+
+@on(2)
+@pytest.mark.parametrize(
+    "options",
+    [{"run_eagerly": True}, slow({"steps_per_execution": 2}), slow({"steps_per_execution": 2, "jit_compile": True})],
+)
+def test_second_stage_with_more_variables_and_micro_batches(ranks, options):
+    def train(fit, wrap, options, **more):
+        model, data = language_model(None), sequences(13)
+        for is_frozen in (True, False):
+            model.layers[1].trainable = not is_frozen
+            compiled(model, wrap(optimizers.SGD(0.1, momentum=0.9)), "sparse_categorical_crossentropy", **options)
+            fit(model, *data, batch_size=6, shuffle=False, verbose=0, **(more if is_frozen else {}))
+        return model.get_weights()
+
+    def sharded(world):
+        return train(hvdtrain.fit, lambda o: hvdtrain.DistributedOptimizer(o, shard=True), options, micro_batch_size=2)
+
+    assert_all_close(ranks.run(sharded), train(keras.Model.fit, lambda optimizer: optimizer, {}))
+
+
+@on(2)
+@pytest.mark.parametrize("wrap", [MODES["graph"], slow(MODES["xla"])], ids=["graph", "xla"])
+def test_tensorflows_own_variables_of_several_types_and_some_at_a_time(ranks, wrap):
+    def train(optimizer):
+        variables = [tf.Variable(tf.ones([3, 3], dtype)) for dtype in ("float32", "bfloat16", "float64", "float32")]
+        optimizer.build(variables)
+        for some in (variables[:3], variables[2:]):
+            wrap(lambda some=some: optimizer.apply([variable * 0.5 for variable in some], some))()
+        return [variable.numpy().astype(float) for variable in variables]
+
+    found = ranks.run(lambda _: train(hvdtrain.DistributedOptimizer(optimizers.SGD(0.5, momentum=0.5), shard=True)))
+    assert_all_close(found, train(optimizers.SGD(0.5, momentum=0.5)))
 
 
 @on(2)
@@ -267,8 +310,16 @@ class KeepsOneBuffer(optimizers.SGD):
         self.buffer = self.add_variable((3,), name="buffer")
 
 
-def one_step(optimizer, shard=True):
-    variable = keras.Variable(np.zeros(4, "float32"))
+def fit_with_orbax(world):
+    # Its constructor needs Orbax, which the refusal does not.
+    callback = object.__new__(keras.callbacks.OrbaxCheckpoint)
+    callback.save_weights_only = False
+    model = compiled(mlp(), hvdtrain.DistributedOptimizer(optimizers.Adam(), shard=True))
+    hvdtrain.fit(model, *regression(), callbacks=[callback])
+
+
+def one_step(optimizer, shard=True, start=0):
+    variable = keras.Variable(np.full(4, start, "float32"))
     tf.function(lambda: hvdtrain.DistributedOptimizer(optimizer, shard=shard).apply([tf.ones(4)], [variable]))()
     return optimizer
 
@@ -278,6 +329,8 @@ def one_step(optimizer, shard=True):
     ("attempt", "message"),
     [
         (lambda world: one_step(SeesAllGradients()), "SeesAllGradients has its own apply"),
+        (lambda world: one_step(optimizers.SGD(), start=world.rank), "before the first step, not after it"),
+        (fit_with_orbax, "give it save_weights_only=True"),
         (lambda world: one_step(KeepsOneBuffer()), "unclear which variable"),
         (lambda world: one_step(one_step(optimizers.SGD(), False)), "give shard=True before the first step"),
         (lambda world: bucket_size.chosen() and one_step(optimizers.SGD(), world.rank), "sharded on some ranks only"),
