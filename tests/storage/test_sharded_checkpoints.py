@@ -126,7 +126,9 @@ def peaks_of_writing_and_reading():
             try:
                 return function(*args, **kwargs)
             finally:
-                peaks.append(tracemalloc.get_traced_memory()[1])
+                # What is left is the state itself, since TensorFlow may adopt an array's buffer.
+                left, peak = tracemalloc.get_traced_memory()
+                peaks.append(peak - left)
                 tracemalloc.stop()
 
         return call
