@@ -201,6 +201,12 @@ REDUCE_SUM = _step(
     caller="tensorflow.python.ops.math_ops:reduce_sum_with_dims",
     reason="Tells a gradient penalty, which differentiates a sum of scores, from the gradient of a mean loss.",
 )
+SPARSE_LOOKUP = _step(
+    "tensorflow.python.ops.embedding_ops:embedding_lookup_sparse_impl",
+    "params, segment_ids, sp_weights, ids, ...",
+    caller="tensorflow.python.ops.embedding_ops:embedding_lookup_sparse",
+    reason="Tells an eager step which gradients have one slice for each row, as that of `Dense` on a sparse input has.",
+)
 DISTRIBUTE_OPTIMIZER = [
     _step(
         f"keras:optimizers.{kind}.apply",

@@ -11,6 +11,7 @@ from hvdtrain.backend.declarations import Attribute, Declaration, Function, Meth
 
 _TRACING = "tensorflow.python.eager.polymorphic_function"
 _COMMON = "keras.src.backend.common"
+_ADAPTERS = "keras.src.trainers.data_adapters"
 Logs = dict[str, Any]
 
 # Layers and variables
@@ -65,12 +66,21 @@ register_tree_node = Function[None]("keras.src.tree:register_tree_node_class", "
 
 # Inputs and outputs
 workers_of = Attribute[int]("keras:utils.PyDataset._workers")
+is_grain_dataset = Function[bool](f"{_ADAPTERS}:is_grain_dataset", "x")
+is_torch_loader = Function[bool](f"{_ADAPTERS}:is_torch_dataloader", "x")
+is_torch_tensor = Function[bool](f"{_ADAPTERS}.data_adapter_utils:is_torch_tensor", "value")
+is_scipy_sparse = Function[bool](f"{_ADAPTERS}.data_adapter_utils:is_scipy_sparse", "x")
+is_jax_sparse = Function[bool](f"{_ADAPTERS}.data_adapter_utils:is_jax_sparse", "value")
+from_scipy_sparse = Function[tf.SparseTensor](f"{_ADAPTERS}.data_adapter_utils:scipy_sparse_to_tf_sparse", "x")
+from_jax_sparse = Function[tf.SparseTensor](f"{_ADAPTERS}.data_adapter_utils:jax_sparse_to_tf_sparse", "x")
+index_sparse_rows = Function[object](f"{_ADAPTERS}.array_slicing:to_tensorflow_sparse_wrapper", "sparse")
+take_sparse_rows = Function[tf.SparseTensor](
+    f"{_ADAPTERS}.array_slicing:slice_tensorflow_sparse_wrapper", "sparse_wrapper, indices"
+)
 weights_of_classes = Function[np.ndarray](
-    "keras.src.trainers.data_adapters.data_adapter_utils:class_weight_to_sample_weights", "y, class_weight"
+    f"{_ADAPTERS}.data_adapter_utils:class_weight_to_sample_weights", "y, class_weight"
 )
-shuffle_epoch = Attribute[int](
-    "keras.src.trainers.data_adapters.array_data_adapter:ArrayDataAdapter._epoch", since="3.16"
-)
+shuffle_epoch = Attribute[int](f"{_ADAPTERS}.array_data_adapter:ArrayDataAdapter._epoch", since="3.16")
 ragged_concat = Function[tf.Tensor | tf.RaggedTensor](
     "keras.src.backend.tensorflow.trainer:potentially_ragged_concat", "tensors"
 )

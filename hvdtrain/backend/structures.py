@@ -8,6 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from hvdtrain.backend import composites
+from hvdtrain.backend.composites import AnyTensor
 from hvdtrain.errors import InputError
 
 T = TypeVar("T")
@@ -21,7 +23,7 @@ _SHAPES_SHOWN = 6
 
 
 class Array(Protocol):
-    """A NumPy array, a memory map, an HDF5 dataset or a tensor."""
+    """A NumPy array, a memory map, an HDF5 dataset, or a dense, ragged or sparse tensor."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -43,16 +45,13 @@ def leaves(data: Nested[object]) -> list[Any]:
     return [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
 
 
-def as_array(leaf: Any) -> Array:
-    """`leaf` in a form that can be indexed by example. An array on disk is not loaded into memory."""
-    if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor) or hasattr(leaf, "tocsr"):
-        raise InputError(f"a {type(leaf).__name__} cannot be split over ranks; pad it into a dense array")
-    if hasattr(leaf, "iloc"):
-        values = leaf.to_numpy()
-        return values[:, None] if values.ndim == 1 else values
-    if tf.is_tensor(leaf) or not hasattr(leaf, "shape"):
-        return np.asarray(leaf)
-    return leaf
+def components(data: Nested[object]) -> list[Any]:
+    """The leaves, with each ragged or sparse one replaced by the dense tensors that it consists of."""
+    return [leaf for leaf in tf.nest.flatten(data, expand_composites=True) if leaf is not None]
+
+
+def has_composites(data: Nested[object]) -> bool:
+    return any(map(composites.is_composite, leaves(data)))
 
 
 def length(data: Nested[Array], name: str) -> int:
@@ -68,13 +67,39 @@ def length(data: Nested[Array], name: str) -> int:
 
 
 def rows(data: Nested[T], start: int, count: int) -> Nested[T]:
-    return apply(lambda leaf: leaf[start : start + count], data)
+    def cut(leaf: Any) -> T:
+        if not composites.is_composite(leaf):
+            return leaf[start : start + count]
+        with tf.device("/CPU:0"):
+            return composites.rows(leaf, start, count)
+
+    return apply(cut, data)
 
 
-def to_tensors(data: Nested[Array], *, cast_floats: bool) -> Nested[tf.Tensor]:
+def take(data: Nested[object], indices: Sequence[int] | np.ndarray) -> Nested[Array]:
+    """The rows at `indices`, on the host. Those of a dense array or tensor are a NumPy array."""
+    chosen = np.asarray(indices)
+
+    def pick(leaf: Any) -> Array:
+        if isinstance(leaf, np.ndarray):
+            return leaf[chosen]
+        with tf.device("/CPU:0"):
+            if isinstance(leaf, tf.SparseTensor):
+                return composites.SparseRows(leaf)[chosen]
+            if isinstance(leaf, tf.RaggedTensor):
+                return tf.gather(leaf, chosen)
+            return tf.gather(leaf, chosen).numpy() if isinstance(leaf, tf.Tensor) else leaf[chosen]
+
+    return apply(pick, data)
+
+
+def to_tensors(data: Nested[Array], *, cast_floats: bool) -> Nested[AnyTensor]:
     """`cast_floats` casts floats to `floatx`. Keras does that to arrays, but not to the batches of a dataset."""
 
-    def convert(array: Array) -> tf.Tensor:
+    def convert(array: Array) -> AnyTensor:
+        if composites.is_composite(array):
+            with tf.device("/CPU:0"):
+                return composites.with_values(array, convert(composites.values_of(array)))
         leaf = np.asarray(array)
         holds_numbers = leaf.dtype == object and leaf.size and not isinstance(leaf.flat[0], str | bytes)
         if holds_numbers or (cast_floats and leaf.dtype.kind == "f"):
@@ -87,7 +112,7 @@ def to_tensors(data: Nested[Array], *, cast_floats: bool) -> Nested[tf.Tensor]:
 def fingerprint(data: Nested[Array]) -> int:
     """A checksum of the shapes, and of values spread evenly through each array."""
     checksum = 0
-    for leaf in map(np.asarray, leaves(data)):
+    for leaf in map(np.asarray, components(data)):
         # An odd stride does not keep landing on the same pixel of every image.
         sample = leaf.flat[:: leaf.size // _FINGERPRINT_VALUES | 1]
         content = repr(sample.tolist()).encode() if leaf.dtype == object else sample.tobytes()

@@ -21,7 +21,8 @@ def _gpu() -> str | None:
 
 
 def to_device(tensor: tf.Tensor) -> tf.Tensor:
-    if _gpu() is None or tensor.dtype == tf.string:
+    # TensorFlow places the parts of a ragged or sparse tensor itself, since many of their operations need the CPU.
+    if _gpu() is None or tensor.dtype == tf.string or not isinstance(tensor, tf.Tensor):
         return tensor
     with tf.device(_gpu()):
         # `tf.identity` would leave an int32 in host memory.

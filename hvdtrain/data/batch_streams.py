@@ -16,8 +16,8 @@ import keras
 import numpy as np
 
 from hvdtrain.backend import private, structures
-from hvdtrain.backend.structures import Nested
-from hvdtrain.data import sampler
+from hvdtrain.backend.structures import Array, Nested
+from hvdtrain.data import arrays, sampler
 from hvdtrain.data.deferred_replays import DeferredReplays
 from hvdtrain.data.feed import ReadRequest
 from hvdtrain.data.feed_options import FeedOptions
@@ -31,8 +31,8 @@ _LEAST_BATCH_BYTES = 2**15
 _ENDLESS = 2**62
 
 
-class NumpyBatch(NamedTuple):
-    data: Nested[np.ndarray]
+class HostBatch(NamedTuple):
+    data: Nested[Array]
     size: int
 
 
@@ -44,7 +44,7 @@ class BatchStream(abc.ABC):
         self.num_batches, self.repeatable = num_batches, not isinstance(x, Iterator)
         self._passes_begun = 0
 
-    def read(self, request: ReadRequest) -> Iterator[NumpyBatch]:
+    def read(self, request: ReadRequest) -> Iterator[HostBatch]:
         self._replays.run(self._x)
         if request.peek:
             return self._peek(keep=request.peek == "keep")
@@ -59,29 +59,29 @@ class BatchStream(abc.ABC):
         self._replays.add(self._x, lambda: list(self.read(replay_only)))
 
     @abc.abstractmethod
-    def _peek(self, *, keep: bool) -> Iterator[NumpyBatch]:
+    def _peek(self, *, keep: bool) -> Iterator[HostBatch]:
         """The first batch alone, if there is one."""
 
     @abc.abstractmethod
-    def _read_pass(self, request: ReadRequest, missed_passes: range, *, is_first_read: bool) -> Iterator[NumpyBatch]:
+    def _read_pass(self, request: ReadRequest, missed_passes: range, *, is_first_read: bool) -> Iterator[HostBatch]:
         """Replay `missed_passes` and the batches before `request.offset`, then yield the batches that follow."""
 
 
 class IterableStream(BatchStream):
     """Batches that can be read only from first to last."""
 
-    _peeked: Iterator[NumpyBatch] | None = None
+    _peeked: Iterator[HostBatch] | None = None
 
-    def _peek(self, *, keep: bool) -> Iterator[NumpyBatch]:
+    def _peek(self, *, keep: bool) -> Iterator[HostBatch]:
         first = list(itertools.islice(batches := self._open(), 1))
         self._peeked = itertools.chain(first, batches) if keep else None
         return iter(first)
 
-    def _open(self) -> Iterator[NumpyBatch]:
+    def _open(self) -> Iterator[HostBatch]:
         peeked, self._peeked = self._peeked, None
         return peeked or _nonempty(iter(self._x))
 
-    def _read_pass(self, request: ReadRequest, missed_passes: range, *, is_first_read: bool) -> Iterator[NumpyBatch]:
+    def _read_pass(self, request: ReadRequest, missed_passes: range, *, is_first_read: bool) -> Iterator[HostBatch]:
         last = self._replay(request, missed_passes)
         if request.offset or request.limit != 0:
             batches = self._open()
@@ -89,7 +89,7 @@ class IterableStream(BatchStream):
             _warn_if_changed(last, request.fingerprint)
             yield from itertools.islice(batches, request.limit)
 
-    def _replay(self, request: ReadRequest, passes: range) -> NumpyBatch | None:
+    def _replay(self, request: ReadRequest, passes: range) -> HostBatch | None:
         """Read `passes` again, and return the last batch that was read."""
         last, bytes_left = None, _REPLAY_BYTES
         for number in passes:
@@ -98,7 +98,8 @@ class IterableStream(BatchStream):
             ends_at_checkpoint = number == passes[-1] and request.offset == 0 and request.fingerprint is not None
             while (bytes_left > 0 or ends_at_checkpoint or not self.repeatable) and (batch := next(batches, None)):
                 last = batch
-                bytes_left -= max(sum(leaf.nbytes for leaf in structures.leaves(batch.data)), _LEAST_BATCH_BYTES)
+                size = sum(np.asarray(part).nbytes for part in structures.components(batch.data))
+                bytes_left -= max(size, _LEAST_BATCH_BYTES)
         return last
 
 
@@ -111,10 +112,10 @@ class PyDatasetStream(BatchStream):
         super().__init__(x, x.num_batches, replays)
         self._options = options
 
-    def _peek(self, *, keep: bool) -> Iterator[NumpyBatch]:
+    def _peek(self, *, keep: bool) -> Iterator[HostBatch]:
         return _nonempty([] if self.num_batches == 0 else [self._x[0]])
 
-    def _read_pass(self, request: ReadRequest, missed_passes: range, *, is_first_read: bool) -> Iterator[NumpyBatch]:
+    def _read_pass(self, request: ReadRequest, missed_passes: range, *, is_first_read: bool) -> Iterator[HostBatch]:
         if is_first_read and self._options.training:
             # Keras's `fit` also calls this once before the first epoch.
             self._x.on_epoch_end()
@@ -125,7 +126,7 @@ class PyDatasetStream(BatchStream):
         for _, epoch in itertools.groupby(positions, lambda position: position // epoch_length):
             self._x.on_epoch_begin()
             if fingerprint is not None and request.offset % epoch_length:
-                _warn_if_changed(_as_numpy(self._x[order[request.offset - 1]]), fingerprint)
+                _warn_if_changed(_on_host(self._x[order[request.offset - 1]]), fingerprint)
                 fingerprint = None
             yield from _nonempty(self._load(order[position] for position in epoch))
             self._x.on_epoch_end()
@@ -159,16 +160,16 @@ class PyDatasetStream(BatchStream):
         yield from (batch.result() for batch in pending)
 
 
-def _as_numpy(batch: object) -> NumpyBatch:
-    arrays = structures.apply(lambda leaf: np.asarray(structures.as_array(leaf)), batch)
-    return NumpyBatch(arrays, structures.length(arrays, "a batch of the dataset (is it batched?)"))
+def _on_host(batch: object) -> HostBatch:
+    data = arrays.in_memory(batch)
+    return HostBatch(data, structures.length(data, "a batch of the dataset (is it batched?)"))
 
 
-def _nonempty(batches: Iterable[object]) -> Iterator[NumpyBatch]:
-    return (batch for batch in map(_as_numpy, batches) if batch.size)
+def _nonempty(batches: Iterable[object]) -> Iterator[HostBatch]:
+    return (batch for batch in map(_on_host, batches) if batch.size)
 
 
-def _warn_if_changed(replayed: NumpyBatch | None, fingerprint: int | None) -> None:
+def _warn_if_changed(replayed: HostBatch | None, fingerprint: int | None) -> None:
     """Compare the last batch before the checkpoint, as it was read again, with the checkpoint's fingerprint of it."""
     if fingerprint is not None and (replayed is None or structures.fingerprint(replayed.data) != fingerprint):
         notices.warn(

@@ -50,4 +50,4 @@ class FeedOptions:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
         if sample_weight is not None or y is None or tf.nest.is_nested(y):
             raise InputError("class_weight needs one array of targets and no sample_weight; use sample_weight alone")
-        return x, y, private.weights_of_classes(np.asarray(y), self.class_weight)
+        return x, y, private.weights_of_classes(y, self.class_weight)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
+from hvdtrain.data import arrays
 from hvdtrain.data.batch_streams import BatchStream, IterableStream, PyDatasetStream
 from hvdtrain.data.deferred_replays import DeferredReplays
 from hvdtrain.data.feed import Feed
@@ -61,7 +61,7 @@ def classify(x: Any, y: object = None, sample_weight: object = None, *, pack: bo
             structure of `x`.
     """
     if isinstance(x, tuple | list | Mapping) or hasattr(x, "shape"):
-        x = keras.utils.pack_x_y_sample_weight(*map(_list_as_array, (x, y, sample_weight))) if pack else x
+        x = keras.utils.pack_x_y_sample_weight(*map(arrays.join_lists, (x, y, sample_weight))) if pack else x
         return Examples(lambda _: ArraySource(x))
     if y is not None or sample_weight is not None:
         raise InputError(f"x is a {type(x).__name__}, which brings its own targets; leave out y and sample_weight")
@@ -87,9 +87,3 @@ def _stream_of(x: Iterable[object], options: FeedOptions, replays: DeferredRepla
         count = int(x.cardinality())
         return IterableStream(x, count if count >= 0 else None, replays)
     return IterableStream(x, len(x) if isinstance(x, Sized) else None, replays)
-
-
-def _list_as_array(value: object) -> object:
-    """A nested list of numbers is one array. Any other list holds several arrays."""
-    is_numbers = isinstance(value, list) and value and all(np.isscalar(leaf) for leaf in tf.nest.flatten(value))
-    return np.asarray(value) if is_numbers else value

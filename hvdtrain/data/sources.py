@@ -6,8 +6,9 @@ from typing import Protocol
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.backend import structures
+from hvdtrain.backend import composites, structures
 from hvdtrain.backend.structures import Array, Nested
+from hvdtrain.data import arrays
 from hvdtrain.errors import InputError
 from hvdtrain.runtime.threads import DaemonPool
 
@@ -31,31 +32,42 @@ class Source(Protocol):
 
 
 class ArraySource:
-    """Arrays or memory maps, nested in tuples and dictionaries."""
+    """Arrays of any kind, nested in tuples and dictionaries."""
 
     uniform_shapes = True
 
     def __init__(self, x: Nested[object]) -> None:
-        self._x = structures.apply(structures.as_array, x)
-        self._length = structures.length(self._x, "the data")
+        given = arrays.as_arrays(x)
+        self._length = structures.length(given, "the data")
+        self._x = structures.apply(_indexable, given)
 
     def __len__(self) -> int:
         return self._length
 
     def load(self, indices: np.ndarray, rngs: RowRngs | None) -> Nested[Array]:
-        return structures.apply(lambda array: _take(array, indices), self._x)
+        return structures.take(self._x, indices)
 
     def fingerprint(self) -> int:
         spread = np.linspace(0, len(self) - 1, min(len(self), _FINGERPRINT_ROWS)).astype(np.int64)
         return structures.fingerprint(self.load(spread, None))
 
 
-def _take(array: Array, indices: np.ndarray) -> Array:
-    if isinstance(array, np.ndarray):
-        return array[indices]
-    # HDF5 accepts each index only once, and only in increasing order.
-    unique, inverse = np.unique(indices, return_inverse=True)
-    return np.asarray(array[unique])[inverse]
+def _indexable(array: Array) -> object:
+    if isinstance(array, tf.SparseTensor):
+        with tf.device("/CPU:0"):
+            return composites.SparseRows(array)
+    return array if isinstance(array, np.ndarray | tf.RaggedTensor) else _OnDisk(array)
+
+
+class _OnDisk:
+    """HDF5 accepts each index only once, and only in increasing order."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        unique, inverse = np.unique(indices, return_inverse=True)
+        return np.asarray(self._array[unique])[inverse]
 
 
 class MapStyleDataset(Protocol):
@@ -90,7 +102,7 @@ class ExampleSource:
             return augment(example, rngs(row)) if augment and rngs else example
 
         examples = self._pool.map(read, range(len(indices)))
-        batch = structures.apply(structures.as_array, getattr(self._x, "collate", _default_collate)(examples))
+        batch = arrays.in_memory(getattr(self._x, "collate", _default_collate)(examples))
         if (found := structures.length(batch, "a collated batch")) != len(indices):
             raise InputError(f"collate made {found} rows of {len(indices)} examples; return one row for each")
         return batch

@@ -113,7 +113,7 @@ class ShardFeed:
     def _broadcast_filler(self, window: list[LocalBatch]) -> None:
         """A rank whose shard is empty has no example of its own to use as a filler."""
         root = control.allgather("the reading of shards", bool(window)).index(True)
-        example = structures.apply(lambda tensor: tensor[:1].numpy(), window[0].data) if window else None
+        example = structures.take(window[0].data, [0]) if window else None
         self._filler = structures.to_tensors(
             control.broadcast("the reading of shards", example, root), cast_floats=False
         )

@@ -66,7 +66,8 @@ def allreduce(
         for i, grad in enumerate(grads):
             if isinstance(grad, tf.IndexedSlices):
                 own = _weighted_slices(grad, weights.before, now)
-                sums[i] = sparse.allgather(exchange, own, shared=forms[i] is Form.SHARED and has_others)
+                merge = forms[i] is not Form.SPARSE and has_others
+                sums[i] = sparse.allgather(exchange, own, merge=merge, by_place=forms[i] is Form.SHARED)
     return sums, later
 
 

@@ -17,8 +17,9 @@ class Form(enum.IntEnum):
 
     NONE = 0
     SHARED = 1  # slices of lookups that all examples share
-    SPARSE = 2
-    DENSE = 3
+    DISTINCT = 2  # one slice for each row that any example looks up
+    SPARSE = 3
+    DENSE = 4
 
 
 def form_of(gradient: Gradient) -> Form:
@@ -26,6 +27,8 @@ def form_of(gradient: Gradient) -> Form:
         return Form.NONE
     if not isinstance(gradient, tf.IndexedSlices):
         return Form.DENSE
+    if sparse.are_distinct(gradient.indices):
+        return Form.DISTINCT
     return Form.SHARED if sparse.is_shared(gradient.indices) else Form.SPARSE
 
 
@@ -55,7 +58,7 @@ class Planner:
             plan = self._traced[key]
         else:
             plan = self._traced[key] = _agree(own, variables, self)
-        self.has_slices |= Form.SHARED in plan or Form.SPARSE in plan
+        self.has_slices |= any(Form.NONE < form < Form.DENSE for form in plan)
         return [_convert(*entry) for entry in zip(gradients, variables, plan, strict=True)], plan
 
 

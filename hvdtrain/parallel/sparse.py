@@ -2,9 +2,14 @@
 
 Adam squares each slice before it adds those of one row, so the optimizer must see the slices that one process
 would. One process has a slice for each lookup. A lookup that all examples share, such as a position embedding,
-happens once there and once on every rank here, so the ranks' slices for it are added.
+happens once there and once on every rank here, so the ranks' slices for it are added. A product with a sparse tensor
+looks up each distinct row once, however many examples use it, so the ranks' slices for each row are added.
 """
 
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 import tensorflow as tf
 
 from hvdtrain.backend import xla
@@ -12,14 +17,18 @@ from hvdtrain.parallel import step_scope
 from hvdtrain.parallel.collectives import Exchange
 
 _SHARED = "shared_lookups"
+# The operations that list rows without repeating any, each with the number of that output.
+_DISTINCT_OUTPUTS = {"Unique": 0, "UniqueV2": 0} | {
+    f"SparseSegment{kind}GradV2": 1 for kind in ("Sum", "Mean", "SqrtN")
+}
 
 
-def allgather(exchange: Exchange, slices: tf.IndexedSlices, *, shared: bool) -> tf.IndexedSlices:
-    """All ranks' slices. If `shared`, those for the same row at the same place in each rank's list are added."""
+def allgather(exchange: Exchange, slices: tf.IndexedSlices, *, merge: bool, by_place: bool) -> tf.IndexedSlices:
+    """All ranks' slices. `merge` adds those for one row, or with `by_place` those also at one place in their lists."""
     values, rows, height = exchange.allgather(slices.values), slices.indices, slices.dense_shape[0]
-    if not shared:
+    if not merge:
         return tf.IndexedSlices(values, exchange.allgather(rows), slices.dense_shape)
-    lookups = exchange.allgather(tf.range(tf.size(rows, tf.int64)) * height + rows)
+    lookups = exchange.allgather(tf.range(tf.size(rows, tf.int64)) * height + rows if by_place else rows)
     order = tf.argsort(lookups, stable=True)
     lookups = tf.gather(lookups, order)
     is_first = tf.cast(lookups != tf.pad(lookups, [[1, 0]], constant_values=-1)[:-1], tf.int64)
@@ -39,6 +48,37 @@ def kept_if(condition: tf.Tensor, slices: tf.IndexedSlices) -> tf.IndexedSlices:
         return tf.IndexedSlices(tf.where(condition, values, tf.zeros_like(values)), rows, slices.dense_shape)
     count = tf.size(rows) * tf.cast(condition, tf.int32)
     return tf.IndexedSlices(values[:count], rows[:count], slices.dense_shape)
+
+
+def added_by_row(slices: tf.IndexedSlices) -> tf.IndexedSlices:
+    """One slice for each distinct row."""
+    rows, places = tf.unique(slices.indices)
+    _record_distinct(rows)
+    return tf.IndexedSlices(
+        tf.math.unsorted_segment_sum(slices.values, places, tf.size(rows)), rows, slices.dense_shape
+    )
+
+
+@tf.autograph.experimental.do_not_convert
+def record_lookup(original: Callable[..., tf.Tensor], /, *args: Any, **kwargs: Any) -> tf.Tensor:
+    """Replaces the lookup for a sparse tensor in a step. An eager tensor does not tell which operation made it."""
+    _record_distinct(args[3])
+    return original(*args, **kwargs)
+
+
+def _record_distinct(rows: tf.Tensor) -> None:
+    if (scope := step_scope.current()) and tf.executing_eagerly():
+        scope.distinct_rows.append(rows)
+
+
+def are_distinct(rows: tf.Tensor) -> bool:
+    """Whether these lookups would name each row once for any examples."""
+    if tf.executing_eagerly():
+        recorded = scope.distinct_rows if (scope := step_scope.current()) else []
+        return any(np.array_equal(np.sort(rows), np.unique(looked_up)) for looked_up in recorded)
+    while tf.is_symbolic_tensor(rows) and rows.op.type in ("Reshape", "Identity", "Cast"):
+        rows = rows.op.inputs[0]
+    return tf.is_symbolic_tensor(rows) and _DISTINCT_OUTPUTS.get(rows.op.type) == rows.value_index
 
 
 def as_shared(rows: tf.Tensor) -> tf.Tensor:

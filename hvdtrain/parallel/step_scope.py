@@ -32,6 +32,7 @@ class StepScope:
     own_gradients: list[tf.Tensor] = field(default_factory=list)  # what tapes have returned, while tracing
     averaged: list[tf.Tensor] = field(default_factory=list)  # what `average_gradients` has returned
     state_rows: dict[str, int] = field(default_factory=dict)  # by the name of each stateful layer that it has called
+    distinct_rows: list[tf.Tensor] = field(default_factory=list)  # in an eager step, those of each distinct lookup
     needs_retrace: bool = False  # something was used before it was built
     # For a trial on one rank: gives the result of an allreduce or an allgather from this rank's input alone.
     simulate_collective: Callable[[tf.Tensor], tf.Tensor] | None = None

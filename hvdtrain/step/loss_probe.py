@@ -90,7 +90,7 @@ def find_added_sums(model: keras.Model, batch: Batch) -> frozenset[int]:
 def _begin(batch: Batch, rows: list[int], size: int) -> Any:
     """Begin a step on `rows`, as a slice of a batch of `size`. All of them draw the same random numbers."""
     weighting.begin_step(Slice(*tf.constant(Slice(0, 0, len(rows), size, stride=0), tf.int64)))
-    return structures.apply(lambda tensor: tf.gather(tensor, rows), batch.data)
+    return structures.to_tensors(structures.take(batch.data, rows), cast_floats=False)
 
 
 def _doubled(once: Sequence[SupportsFloat], twice: Sequence[SupportsFloat]) -> list[int]:

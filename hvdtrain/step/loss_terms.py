@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.backend import graphs, hooks, private
+from hvdtrain.backend import composites, graphs, hooks, private
 from hvdtrain.parallel import differentiable, step_scope, weighting
 from hvdtrain.runtime import differences, world
 from hvdtrain.runtime.scoped import assigned
@@ -28,10 +28,8 @@ class LossTerms:
 
     The terms of one call of `compute_loss` are numbered from 0, in the order in which they are computed.
 
-    Args:
-        uniform: All examples have the same shape, so a mean over their elements is a mean over examples.
-
     Attributes:
+        uniform: All examples have the same shape, so a mean over their elements is a mean over examples.
         opaque: Whether a term came from code whose reduction cannot be seen.
         sums: The numbers of the opaque terms that `loss_probe` has found to be sums.
     """
@@ -40,7 +38,7 @@ class LossTerms:
         self.opaque = False
         self.sums: frozenset[int] = frozenset()
         self._model = model
-        self._uniform = uniform
+        self.uniform = uniform
         self._whole_batch = WholeBatchLosses()
         self._loss: keras.Loss | None = None  # the one that is being called
         self._number: int | None = None  # of the next term, and None outside `compute_loss`
@@ -53,7 +51,7 @@ class LossTerms:
     def rescaled(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if scope := step_scope.current():
-                scope.uniform_shapes = self._uniform
+                scope.uniform_shapes = self.uniform
             if world.current().size > 1:
                 stack.enter_context(self._whole_batch.gathering())
                 stack.enter_context(hooks.CALL_LOSS.installed(self._call_loss))
@@ -100,7 +98,8 @@ class LossTerms:
             return term
         if is_whole:
             return self._term(term)
-        values, is_custom = tf.convert_to_tensor(values), _is_custom(self._loss)
+        values = values if composites.is_composite(values) else tf.convert_to_tensor(values)
+        is_custom = _is_custom(self._loss)
         self.opaque |= self._number is not None and is_custom
         if values.shape.rank == 0:
             # If a loss object inside this one made a sum, that is rescaled already.
@@ -111,9 +110,9 @@ class LossTerms:
             if is_spread or rescaled is term:
                 return rescaled
             # Every rank has the whole of a sum over gathered rows, so it counts as a mean does.
-            return tf.where(step_scope.is_gathered(values), term, rescaled)
+            return tf.where(step_scope.is_gathered(composites.values_of(values)), term, rescaled)
         by_weight = reduction == "mean_with_sample_weight" and sample_weight is not None
-        if self._uniform and mask is None and not is_custom and not by_weight and _has_every_row(values):
+        if self.uniform and mask is None and not is_custom and not by_weight and _has_every_row(values):
             return self._term(term)
         return self._term(term, _divisor(values, sample_weight, mask, reduction))
 

@@ -6,6 +6,7 @@ gradient comes back, each piece is run again under a tape and takes its rows of 
 
 import contextlib
 import dataclasses
+import itertools
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,7 +15,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.backend import private, xla
+from hvdtrain.backend import composites, private, xla
+from hvdtrain.backend.composites import AnyTensor
 from hvdtrain.backend.variables import Gradient, variables_of
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import batch_norm, batch_slice, sparse, static_shapes, step_scope
@@ -74,7 +76,9 @@ class _Rows:
         arrays = np.ndarray | tf.Variable | keras.Variable
         leaves = [tf.convert_to_tensor(x) if isinstance(x, arrays) else x for x in keras.tree.flatten(structure)]
         self._structure, self._leaves = structure, leaves
-        tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor)}
+        tensors = {
+            i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor) or composites.is_composite(leaf)
+        }
         self._places = [i for i, leaf in tensors.items() if leaf.shape.rank != 0]
         self._scalars = [i for i, leaf in tensors.items() if leaf.shape.rank == 0 and leaf.dtype.is_floating]
         masks = {i: private.mask_of(leaves[i]) for i in self._places}
@@ -83,7 +87,7 @@ class _Rows:
         self.scalars = [leaves[i] for i in self._scalars]
         self.has_others = any(leaf is not None for i, leaf in enumerate(leaves) if i not in self._places)
 
-    def like(self, tensors: list[tf.Tensor], scalars: Sequence[tf.Tensor] = ()) -> Any:
+    def like(self, tensors: list[AnyTensor], scalars: Sequence[tf.Tensor] = ()) -> Any:
         leaves = list(self._leaves)
         for place, tensor in [*zip(self._places, tensors, strict=False), *zip(self._scalars, scalars, strict=False)]:
             leaves[place] = tensor
@@ -98,9 +102,7 @@ class _Call:
     def __init__(self, settings: MicroBatched, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._settings, self._model, self._inputs = settings, settings.model, _Rows((args, kwargs))
         if not self._inputs.tensors:
-            raise InputError(
-                f"{settings.model.name} was given nothing to split into micro-batches; give it dense tensors"
-            )
+            raise InputError(f"{settings.model.name} was given nothing to split into micro-batches; give it tensors")
         self._length = tf.shape(self._inputs.tensors[0])[0]
         advice = f"the inputs of {self._model.name} differ in length; micro-batches need a row of each for each example"
         for tensor in self._inputs.tensors[1:]:
@@ -127,7 +129,7 @@ class _Call:
                 self._count = exchange.allreduce_max(self._count)
 
     def _build(self) -> None:
-        args, kwargs = self._inputs.like([tensor[:1] for tensor in self._inputs.tensors])
+        args, kwargs = self._inputs.like([composites.rows(tensor, 0, 1) for tensor in self._inputs.tensors])
         with private.stop_recording(), self._in_pieces():
             self._settings.call(*args, **kwargs | ({"training": False} if "training" in kwargs else {}))
 
@@ -135,16 +137,16 @@ class _Call:
         state = self._state()
         before = [variable.read_value() for variable in state]
         with private.stop_recording(), self._in_pieces():
-            rows, losses = over_pieces(self._forward, self._length, self._count)
-        rows = list(map(self._without_fillers, rows))
-        results = [tf.stop_gradient(result) for result in rows + losses]
+            parts, losses = over_pieces(self._forward, self._length, self._count)
+        rows = self._joined(iter(parts))
+        results = [tf.stop_gradient(result) for result in [*map(composites.values_of, rows), *losses]]
         variables = [private.uncast_value(variable) for variable in self._model.trainable_variables]
 
         def backward(*gradients: Gradient) -> list[Gradient]:
             # The second pass must see the weights and the random masks of the first, and leave nothing changed.
             now, snapshot = [variable.read_value() for variable in state], self._snapshot and batch_slice.snapshot()
             _assign(state, before)
-            found = self._gradients(list(map(tf.convert_to_tensor, gradients)), variables)
+            found = self._gradients(rows, list(map(tf.convert_to_tensor, gradients)), variables)
             _assign(state, now)
             if snapshot:
                 batch_slice.assign(*snapshot)
@@ -153,7 +155,7 @@ class _Call:
         floats = _floats(results)
         attached = tf.custom_gradient(lambda *given: (list(given[: len(floats)]), backward))(
             *(results[i] for i in floats),
-            *(self._inputs.tensors[i] for i in _floats(self._inputs.tensors)),
+            *_float_values(self._inputs.tensors),
             *self._inputs.scalars,
             *(variable.read_value() for variable in variables),
         )
@@ -161,10 +163,13 @@ class _Call:
             results[index] = result
         private.clear_losses(self._model)
         keras.Layer.add_loss(self._model, results[len(rows) :])
-        return self._outputs.like(results[: len(rows)])
+        return self._outputs.like(list(map(composites.with_values, rows, results)))
 
-    def _without_fillers(self, rows: tf.Tensor) -> tf.Tensor:
-        return rows[tf.shape(rows)[0] - self._length :]
+    def _joined(self, parts: Iterator[tf.Tensor]) -> list[AnyTensor]:
+        """The outputs for the whole batch, from their parts as `_forward` gave them."""
+        pairs = zip(self._outputs.tensors, self._part_counts, strict=True)
+        joined = [composites.from_parts(like, list(itertools.islice(parts, count))) for like, count in pairs]
+        return [_without_fillers(output, self._length) for output in joined]
 
     def _state(self) -> list[tf.Variable]:
         """What a call depends on, or may change."""
@@ -191,7 +196,7 @@ class _Call:
             first = whole.start * tf.maximum(length // tf.maximum(whole.examples, 1), 1)
             batch_slice.assign(whole._replace(start=first + start, examples=rows * tf.sign(whole.examples)), draws)
 
-    def _run(self, tensors: list[tf.Tensor], scalars: Sequence[tf.Tensor] = ()) -> Results:
+    def _run(self, tensors: list[AnyTensor], scalars: Sequence[tf.Tensor] = ()) -> Results:
         private.clear_losses(self._model)
         args, kwargs = self._inputs.like(tensors, scalars)
         self._outputs = _Rows(self._settings.call(*args, **kwargs))
@@ -213,27 +218,35 @@ class _Call:
         for output in outputs:
             static_shapes.require(tf.shape(output)[0] == tf.size(piece.picks), advice)
         shares = [tf.math.multiply_no_nan(loss, self._share(index, piece.rows)) for index, loss in enumerate(losses)]
-        return Results(outputs, shares)
+        parts = list(map(composites.to_parts, outputs))
+        self._part_counts = list(map(len, parts))
+        return Results(list(itertools.chain(*parts)), shares)
 
-    def _gradients(self, upstream: list[tf.Tensor], variables: list[tf.Variable]) -> list[Gradient]:
+    def _gradients(
+        self, rows: list[AnyTensor], upstream: list[tf.Tensor], variables: list[tf.Variable]
+    ) -> list[Gradient]:
         """The gradients of the inputs that are floats with rows, then of the scalar inputs, then of `variables`."""
         outputs, inputs = len(_floats(self._outputs.tensors)), len(_floats(self._inputs.tensors))
+        of_outputs = [
+            composites.with_values(rows[i], values) for i, values in zip(_floats(rows), upstream, strict=False)
+        ]
         forms: list[Form] = []
 
-        def passes(pieces: list[tf.Tensor], gradients: list[tf.Tensor]) -> list[Gradient]:
+        def passes(pieces: list[AnyTensor], gradients: list[tf.Tensor]) -> list[Gradient]:
             scalars = list(map(tf.identity, self._inputs.scalars))
-            watched = [pieces[i] for i in _floats(pieces)] + scalars
+            watched = _float_values(pieces) + scalars
             with tf.GradientTape() as tape:
                 tape.watch(watched)
-                rows, losses = self._run(pieces, scalars)
-            found = tape.gradient([rows[i] for i in _floats(rows)] + losses, watched + variables, gradients)
+                results, losses = self._run(pieces, scalars)
+            found = tape.gradient(_float_values(results) + losses, watched + variables, gradients)
             found[:inputs] = [None if one is None else tf.convert_to_tensor(one) for one in found[:inputs]]
             forms[:] = map(form_of, found)
             return found
 
         def backward(piece: Piece) -> Results:
             self._enter(piece)
-            gradients = [piece.cut(whole) * tf.cast(piece.rows > 0, whole.dtype) for whole in upstream[:outputs]]
+            own = _float_values(list(map(piece.cut, of_outputs)))
+            gradients = [values * tf.cast(piece.rows > 0, values.dtype) for values in own]
             gradients += [
                 gradient * self._share(index, piece.rows) for index, gradient in enumerate(upstream[outputs:])
             ]
@@ -245,12 +258,22 @@ class _Call:
 
         with self._in_pieces():
             joined, summed = map(iter, over_pieces(backward, self._length, self._count))
-        found = [self._without_fillers(next(joined)) if form else None for form in forms[:inputs]]
+        given = zip(_float_values(self._inputs.tensors), forms, strict=False)
+        found = [_without_fillers(next(joined), tf.shape(values)[0]) if form else None for values, form in given]
         shared = zip([*self._inputs.scalars, *variables], forms[inputs:], strict=True)
         return found + [_take(joined, summed, *pair) for pair in shared]
 
 
-def _floats(tensors: list[tf.Tensor]) -> list[int]:
+def _without_fillers(rows: AnyTensor, length: tf.Tensor) -> AnyTensor:
+    first = tf.shape(rows)[0] - length
+    return composites.rows(rows, first, length) if composites.is_composite(rows) else rows[first:]
+
+
+def _float_values(tensors: list[AnyTensor]) -> list[tf.Tensor]:
+    return [composites.values_of(tensors[index]) for index in _floats(tensors)]
+
+
+def _floats(tensors: list[AnyTensor]) -> list[int]:
     return [index for index, tensor in enumerate(tensors) if tensor.dtype.is_floating]
 
 
@@ -265,7 +288,7 @@ def _put(results: Results, gradient: tf.Tensor | tf.IndexedSlices, form: Form, p
         results.summed.append(gradient)
     elif form is Form.SHARED:
         results.summed.extend([gradient.values, gradient.indices * tf.cast(piece.number == 0, gradient.indices.dtype)])
-    elif form is Form.SPARSE:
+    elif form in (Form.DISTINCT, Form.SPARSE):
         kept = sparse.kept_if(piece.rows > 0, gradient)
         results.joined.extend([kept.values, kept.indices])
 
@@ -276,4 +299,5 @@ def _take(joined: Iterator[tf.Tensor], summed: Iterator[tf.Tensor], variable: tf
     values, rows = (
         (next(summed), sparse.as_shared(next(summed))) if form is Form.SHARED else (next(joined), next(joined))
     )
-    return tf.IndexedSlices(values, rows, tf.constant(variable.shape.as_list()))
+    slices = tf.IndexedSlices(values, rows, tf.constant(variable.shape.as_list()))
+    return sparse.added_by_row(slices) if form is Form.DISTINCT else slices

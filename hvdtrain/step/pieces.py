@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvdtrain.backend import xla
+from hvdtrain.backend import composites, xla
+from hvdtrain.backend.composites import AnyTensor
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import randomness
 
@@ -17,9 +18,11 @@ class Piece(NamedTuple):
     number: tf.Tensor
     start: tf.Tensor
     rows: tf.Tensor
-    picks: tf.Tensor  # the rows of the batch to work on
+    picks: tf.Tensor  # the rows of the batch to work on, which are consecutive
 
-    def cut(self, tensor: tf.Tensor) -> tf.Tensor:
+    def cut(self, tensor: AnyTensor) -> AnyTensor:
+        if composites.is_composite(tensor):
+            return composites.rows(tensor, tf.reduce_sum(self.picks[:1]), tf.size(self.picks))
         return tf.gather(tensor, self.picks)
 
 

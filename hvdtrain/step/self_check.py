@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.backend import hooks, structures
+from hvdtrain.backend import composites, hooks, structures
 from hvdtrain.backend.structures import Array, Nested
 from hvdtrain.backend.variables import host_copy, key_of
 from hvdtrain.parallel import broadcast, randomness, sketch, trial
@@ -82,7 +82,8 @@ class SelfCheck:
             self._step.trace(batch)
         # If tracing has found a difference, the user has had a warning already.
         is_wanted = differences.wants_self_check() and not self._step.known_differences
-        length = sum(tensor.shape[1:].num_elements() for tensor in structures.leaves(batch.data))
+        values = map(composites.values_of, structures.leaves(batch.data))
+        length = sum(tensor.shape.num_elements() for tensor in values) // max(batch.count, 1)
         counts, wishes, lengths = zip(*control.allgather(TOPIC, (batch.count, is_wanted, length)), strict=True)
         if not all(wishes):
             return None
@@ -97,7 +98,7 @@ class SelfCheck:
         # A step may need its examples in pairs or groups.
         attempts += [(list(range(count)), count // 2)] if count > 3 else []
         for rows, first in attempts:
-            own = _on_host(batch, rows) if world.current().rank == root else None
+            own = structures.take(batch.data, rows) if world.current().rank == root else None
             data = control.broadcast(TOPIC, own, root)
             try:
                 comparison = _Comparison(self._step, batch, data, (first, len(rows) - first))
@@ -114,11 +115,6 @@ class SelfCheck:
                 self._is_over, self._has_passed = differs or not any(control.allgather(TOPIC, may_hide)), True
                 return None
         return reason
-
-
-def _on_host(batch: Batch, rows: Sequence[int]) -> Nested[Array]:
-    with tf.device("/CPU:0"):
-        return structures.apply(lambda tensor: tf.gather(tensor, rows).numpy(), batch.data)
 
 
 class _Failed(Exception):
@@ -235,7 +231,7 @@ class _Comparison:
     def _trial(self, start: int, count: int, change: float = 0.0, rng: np.random.Generator | None = None) -> Results:
         rows = structures.rows(self._data, start if count else 0, count or 1)
         part = Slice(self._batch._slice.key, start, count, self._size)
-        batch = dataclasses.replace(self._batch, data=structures.apply(tf.convert_to_tensor, rows), _slice=part)
+        batch = dataclasses.replace(self._batch, data=structures.to_tensors(rows, cast_floats=False), _slice=part)
         record, changes = Trial(self._draws, self._loss_factor), list[tuple[tf.Variable, np.ndarray, np.ndarray]]()
         with self._rollback.undone(changes), self._quiet_and_eager(), trial.running(record):
             nudged = set() if rng is None else self._nudge_weights(change, rng)

@@ -9,7 +9,16 @@ import tensorflow as tf
 
 from hvdtrain.backend import graphs, hooks, xla
 from hvdtrain.errors import InputError
-from hvdtrain.parallel import float8, preprocessing_layers, randomness, recurrent_state, step_scope, update, weighting
+from hvdtrain.parallel import (
+    float8,
+    preprocessing_layers,
+    randomness,
+    recurrent_state,
+    sparse,
+    step_scope,
+    update,
+    weighting,
+)
 from hvdtrain.parallel.optimizer import DistributedOptimizer
 from hvdtrain.parallel.step_scope import StepScope
 from hvdtrain.runtime import differences, world
@@ -30,6 +39,7 @@ def step_context(terms: LossTerms | None) -> Iterator[StepScope]:
         if terms:
             stack.enter_context(terms.rescaled())
             stack.enter_context(float8.watched())
+            stack.enter_context(hooks.SPARSE_LOOKUP.installed(sparse.record_lookup))
             for hook in hooks.DISTRIBUTE_OPTIMIZER:
                 stack.enter_context(hook.installed(_distribute_and_apply))
             if world.current().size > 1:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 import keras
 import tensorflow as tf
 
-from hvdtrain.backend import graphs, private, structures, transfer, xla
+from hvdtrain.backend import composites, graphs, private, structures, transfer, xla
 from hvdtrain.backend.attachments import Attachment
+from hvdtrain.backend.composites import AnyTensor
 from hvdtrain.backend.python_state import PythonState
 from hvdtrain.backend.xla import Request
 from hvdtrain.parallel import recurrent_state, static_shapes, weighting
@@ -95,7 +96,7 @@ class Step:
         self._state_rows: dict[str, int] = {}
         self.optimizers: list[keras.Optimizer] = []
         self.known_differences: list[differences.Report] = []
-        self._traces: dict[str, tuple[list[tf.TensorSpec], Graph]] = {}
+        self._traces: dict[str, tuple[list[tf.TypeSpec], Graph]] = {}
         self._served: dict[str, Graph] = {}  # by the form of each batch that has been run
 
     @property
@@ -105,13 +106,13 @@ class Step:
     def __call__(self, batch: Batch, call: int = 0) -> Any:
         """`call` counts the steps already taken on this batch."""
         static_shapes.has_examples().assign(min(batch.count, 1))
-        tensors, numbers = structures.leaves(batch.data), _Numbers.of(batch, call)
+        numbers = _Numbers.of(batch, call)
         if self.eager:
             pace.advance()
             compute = functools.partial(self._compute, batch.data, batch.count <= 1)
-            return self._surround(compute, self.state(), tensors, numbers)
+            return self._surround(compute, self.state(), structures.leaves(batch.data), numbers)
 
-        form = _form_of(batch)
+        form, tensors = _form_of(batch), structures.components(batch.data)
 
         def run() -> Any:
             graph = self._served.get(form) or self.trace(batch)
@@ -131,7 +132,13 @@ class Step:
             return [self(batches[0])]
         first = [] if _form_of(batches[0]) in self._served else [self(batches[0])]
         rest, graph = batches[len(first) :], self._served.get(_form_of(batches[0]))
-        if self.eager or graph is None or not (repeated := _repeated(graph)):
+        # Ragged and sparse tensors hold other numbers of values in each batch, so they cannot be stacked.
+        if (
+            self.eager
+            or graph is None
+            or structures.has_composites(batches[0].data)
+            or not (repeated := _repeated(graph))
+        ):
             return first + list(map(self, rest))
         recurrent_state.require_whole_batch(self._state_rows, rest[0].size)
         static_shapes.has_examples().assign(min(rest[0].count, 1))
@@ -170,12 +177,12 @@ class Step:
     def trace(self, batch: Batch) -> Graph:
         """The graph for batches like this one. Tracing builds the variables, and changes none."""
         tensors = structures.leaves(batch.data)
-        kinds = structures.apply(lambda tensor: f"{tensor.dtype.name}:{tensor.shape.rank}", batch.data)
+        kinds = structures.apply(composites.kind_of, batch.data)
         is_single = batch.count <= 1
         specs, graph = self._traces.get(self._key(kinds, is_single), ([], None))
         if graph and all(spec.is_compatible_with(t) for spec, t in zip(specs, tensors, strict=True)):
             return graph
-        wanted = [tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype) for tensor in tensors]
+        wanted = list(map(composites.spec_of, tensors))
         if specs:
             # An axis that has changed once is left open, which bounds the number of traces.
             wanted = [new.most_specific_common_supertype([old]) for new, old in zip(wanted, specs, strict=True)]
@@ -188,8 +195,8 @@ class Step:
     def _key(self, kinds: object, is_single: bool) -> str:
         return repr((kinds, is_single and self._convolves))
 
-    def _trace(self, structure: object, is_single: bool, specs: list[tf.TensorSpec]) -> Graph:
-        def compute(tensors: list[tf.Tensor], numbers: _Numbers) -> Any:
+    def _trace(self, structure: object, is_single: bool, specs: list[tf.TypeSpec]) -> Graph:
+        def compute(tensors: list[AnyTensor], numbers: _Numbers) -> Any:
             # TensorFlow's own random operations cannot be keyed, but need not repeat on every rank.
             graphs.current().seed = world.current().seed + world.current().rank
             return self._compute(structure, is_single, tensors, numbers)
@@ -202,11 +209,13 @@ class Step:
         state = self.state(inner.variables)
         return traced(lambda *args: self._surround(inner, state, *args)).get_concrete_function(specs, _NUMBERS)
 
-    def _compute(self, structure: object, is_single: bool, tensors: list[tf.Tensor], numbers: _Numbers) -> Any:
+    def _compute(self, structure: object, is_single: bool, tensors: list[AnyTensor], numbers: _Numbers) -> Any:
         remaining = iter(tensors)
         flat = [None if leaf is None else next(remaining) for leaf in tf.nest.flatten(structure)]
         data, (epoch, ends_epoch) = tf.nest.pack_sequence_as(structure, flat), tf.unstack(numbers.epoch)
         batch = Batch(data, numbers.counters[1], epoch, ends_epoch > 0, numbers.slice())
+        if self._terms and structures.has_composites(data):
+            self._terms.uniform = False
         function = self._function
         if self._autograph and not tf.executing_eagerly():
             function = xla.converted(function)
@@ -219,7 +228,7 @@ class Step:
         return result
 
     def _surround(
-        self, compute: Callable[..., Any], state: StepState, tensors: list[tf.Tensor], numbers: _Numbers
+        self, compute: Callable[..., Any], state: StepState, tensors: list[AnyTensor], numbers: _Numbers
     ) -> Any:
         weighting.begin_step(numbers.slice(), numbers.place[-1])
         if self._states is None:
@@ -245,7 +254,7 @@ def alike(batches: Sequence[Batch]) -> list[list[Batch]]:
 
 def _form_of(batch: Batch) -> str:
     """The same for batches with the same structure, shapes and types."""
-    return repr(structures.apply(lambda tensor: (tensor.dtype.name, *tensor.shape), batch.data))
+    return repr(structures.apply(lambda tensor: (composites.kind_of(tensor), *tensor.shape), batch.data))
 
 
 def _repeated(graph: Graph) -> Callable[[list[tf.Tensor]], Any] | None:

@@ -7,9 +7,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.backend import private
+from hvdtrain.backend import composites, private, structures
+from hvdtrain.backend.composites import AnyTensor
 from hvdtrain.backend.private import Logs
-from hvdtrain.backend.structures import Nested
+from hvdtrain.backend.structures import Array, Nested
 from hvdtrain.data.feed_options import FeedOptions
 from hvdtrain.data.inputs import classify
 from hvdtrain.errors import InputError
@@ -45,7 +46,7 @@ def predict(
     if not model.built:
         step(first)
     replicas.align(model)
-    own: list[Nested[np.ndarray]] = []
+    own: list[Nested[Array]] = []
 
     def run_batch(batch: Batch) -> Nested[np.ndarray]:
         outputs = keras.tree.map_structure(lambda output: _own_rows(output, batch.count), step(batch))
@@ -71,17 +72,20 @@ def _step_of(model: keras.Model) -> Step:
     )
 
 
-def _own_rows(output: tf.Tensor, count: int) -> np.ndarray:
-    if not isinstance(output, tf.Tensor) or output.shape.rank == 0:
-        raise InputError(f"an output is {tf.type_spec_from_value(output)}; predict needs dense rows, one an example")
+def _own_rows(output: AnyTensor, count: int) -> "np.ndarray | AnyTensor":
+    if not (isinstance(output, tf.Tensor) or composites.is_composite(output)) or output.shape.rank == 0:
+        raise InputError(f"an output is {tf.type_spec_from_value(output)}; predict needs a row for each example")
     if output.shape[0] != max(count, 1) and world.current().size > 1:
         raise InputError(
             f"an output has shape {output.shape} for {count} examples; give it one row for each, on axis 0"
         )
-    return output.numpy() if count else output.numpy()[:0]
+    rows = private.numpy_unless_ragged(output)
+    return rows if count else structures.rows(rows, 0, 0)
 
 
-def _concatenate(*parts: np.ndarray) -> np.ndarray | tf.RaggedTensor:
+def _concatenate(*parts: "np.ndarray | AnyTensor") -> "np.ndarray | AnyTensor":
+    if composites.is_composite(parts[0]):
+        return composites.concatenate(parts)
     if len({part.shape[1:] for part in parts}) == 1:
         return np.concatenate(parts)
     return private.numpy_unless_ragged(private.ragged_concat([tf.constant(part) for part in parts]))

@@ -5,6 +5,7 @@ import functools
 import h5py
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
@@ -185,6 +186,33 @@ def test_dataset_that_shuffles_itself_is_the_same_on_all_ranks(ranks, one_rank):
     assert_all_close(ranks.run(train), one_rank(train))
 
 
+WORDS = ["one", "", "dré", "four and more", "5"]
+
+
+class Words:
+    def __len__(self):
+        return len(WORDS)
+
+    def __getitem__(self, index):
+        return {"text": WORDS[index]}
+
+
+@on(2)
+def test_strings_in_any_container_reach_the_step_as_tensors(ranks):
+    class Echo(keras.Model):
+        def predict_step(self, data):
+            return tf.reshape(keras.tree.flatten(data)[0], [-1])
+
+    def echo(world):
+        arrays = [np.array(WORDS, dtype) for dtype in (str, object, np.dtypes.StringDType())]
+        streams = [iter([({"text": WORDS[:4]},), ({"text": WORDS[4:]},)]), tf.data.Dataset.from_tensors(WORDS)]
+        inputs = [WORDS, {"a": WORDS, "b": [0] * 5}, tf.constant(WORDS), pd.Series(WORDS), Words()]
+        model = Echo()
+        return [hvdtrain.predict(model, x, batch_size=4, verbose=0).tolist() for x in inputs + arrays + streams]
+
+    assert ranks.run(echo) == [[[word.encode() for word in WORDS]] * 10] * 2
+
+
 BAD = {
     "different data at batch 0": lambda world: (dataset().skip(world.rank),),
     "different data at batch 2": lambda world: (dataset().take(2 + world.rank),),
@@ -194,7 +222,8 @@ BAD = {
     "has no batches": lambda world: (dataset().take(0),),
     "is it batched": lambda world: (dataset().unbatch(),),
     "leave out y": lambda world: (dataset(), Y),
-    "pad it into a dense array": lambda world: (tf.ragged.constant([[1.0], [2.0, 3.0]]), Y[:2]),
+    "differ in shape; pad them": lambda world: ([[1.0], [2.0, 3.0]], Y[:2]),
+    "values of type NoneType, str": lambda world: (np.array(["a", None]), Y[:2]),
     "a str is not data": lambda world: ("train.csv",),
 }
 

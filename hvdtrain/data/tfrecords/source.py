@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from hvdtrain.backend import structures
 from hvdtrain.backend.structures import Array, Nested
+from hvdtrain.data import arrays
 from hvdtrain.data.sources import RowRngs
 from hvdtrain.data.tfrecords import framing
 from hvdtrain.data.tfrecords.dataset import TFRecords
@@ -53,8 +54,6 @@ class TFRecordSource:
             return self._augment(decoded, seed) if self._augment else decoded
 
         examples = tf.data.Dataset.from_tensor_slices((records, seeds)).map(example, cores.usable_count())
-        if not all(isinstance(spec, tf.TensorSpec) for spec in structures.leaves(examples.element_spec)):
-            raise InputError("a ragged or sparse feature cannot be split over ranks; have decode pad it to a dense one")
         return examples.batch(tf.size(records, tf.int64)).get_single_element()
 
     def load(self, indices: np.ndarray, rngs: RowRngs | None) -> Nested[Array]:
@@ -70,7 +69,7 @@ class TFRecordSource:
 
     def _decode(self, records: list[bytes], seeds: np.ndarray) -> Nested[Array]:
         with tf.device("/CPU:0"):
-            return structures.apply(np.asarray, self._decoder(tf.constant(records), tf.constant(seeds)))
+            return arrays.as_arrays(self._decoder(tf.constant(records), tf.constant(seeds)))
 
     def _explain(
         self, error: tf.errors.OpError, locations: list[RecordLocation], records: list[bytes], seeds: np.ndarray
