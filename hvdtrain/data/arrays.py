@@ -36,22 +36,25 @@ def join_lists(data: Any) -> Any:
 
 def stack(rows: list[Any]) -> np.ndarray:
     """Strings stay objects, since NumPy's own string types would pad each to the longest."""
-    first = tf.nest.flatten(rows[0])
-    is_text = bool(first) and isinstance(first[0], str | bytes)
+    is_text = isinstance(_first_value(rows), str | bytes)
     try:
         array = np.array(rows, object if is_text else None)
         if not (is_text and isinstance(array.flat[0], tuple | list)):
             return array
     except ValueError:
         pass
-    raise InputError("the examples in a list or a column differ in shape; pad them, or give a tf.RaggedTensor")
+    raise InputError(
+        "the examples in a list or a column differ in shape; pad or resize them, or give a tf.RaggedTensor"
+    )
 
 
 def _holds_values_of_one_kind(data: list[object]) -> bool:
-    values = tf.nest.flatten(data)
-    if not (values and all(map(np.isscalar, values))) or isinstance(data[0], Mapping):
-        return False
-    return len({isinstance(value, str | bytes) for value in values}) == 1
+    values = list(map(_first_value, data))
+    return all(map(np.isscalar, values)) and len({isinstance(value, str | bytes) for value in values}) == 1
+
+
+def _first_value(data: object) -> object:
+    return _first_value(data[0]) if isinstance(data, tuple | list) and data else data
 
 
 def _as_array(leaf: Any) -> Array:
@@ -67,13 +70,18 @@ def _as_array(leaf: Any) -> Array:
     if hasattr(leaf, "iloc"):
         values = leaf.to_numpy()
         return _as_array(values[:, None] if values.ndim == 1 else values)
-    return np.asarray(leaf) if tf.is_tensor(leaf) or not hasattr(leaf, "shape") else leaf
+    if tf.is_tensor(leaf):
+        return np.asarray(leaf)
+    return leaf if hasattr(leaf, "shape") else _as_array(np.asarray(leaf))
 
 
 def _as_objects(array: np.ndarray) -> np.ndarray:
     """TensorFlow reads strings as objects, but not as NumPy's strings of variable width."""
     objects = array.astype(object, copy=False)
     kinds = set(map(type, objects.flat))
+    if kinds and kinds <= {np.ndarray, list} and objects.shape[:1] == (objects.size,):
+        # A column of a table holds a vector in each cell.
+        return stack(list(objects.flat))
     if not any(all(issubclass(kind, family) for kind in kinds) for family in (str | bytes, Number | np.bool_ | None)):
         raise InputError(
             f"an array holds values of type {', '.join(sorted(kind.__name__ for kind in kinds))}; "

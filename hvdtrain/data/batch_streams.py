@@ -21,6 +21,7 @@ from hvdtrain.data import arrays, sampler
 from hvdtrain.data.deferred_replays import DeferredReplays
 from hvdtrain.data.feed import ReadRequest
 from hvdtrain.data.feed_options import FeedOptions
+from hvdtrain.errors import InputError
 from hvdtrain.runtime import notices
 from hvdtrain.runtime.threads import DaemonPool
 
@@ -34,10 +35,13 @@ _ENDLESS = 2**62
 class HostBatch(NamedTuple):
     data: Nested[Array]
     size: int
+    iterator_state: str | None = None
 
 
 class BatchStream(abc.ABC):
     """Counts the passes that it has read, and replays those that a request expects to have been read already."""
+
+    has_state = False  # whether its batches carry an `iterator_state`
 
     def __init__(self, x: Iterable[object], num_batches: int | None, replays: DeferredReplays) -> None:
         self._x, self._replays = x, replays
@@ -47,7 +51,7 @@ class BatchStream(abc.ABC):
     def read(self, request: ReadRequest) -> Iterator[HostBatch]:
         self._replays.run(self._x)
         if request.peek:
-            return self._peek(keep=request.peek == "keep")
+            return self._peek(request)
         missed_passes, is_first_read = range(self._passes_begun, request.passes), self._passes_begun == 0
         self._passes_begun = max(self._passes_begun, request.passes) + 1
         # Only the first read can follow a checkpoint, so later reads have no fingerprint to check.
@@ -59,7 +63,7 @@ class BatchStream(abc.ABC):
         self._replays.add(self._x, lambda: list(self.read(replay_only)))
 
     @abc.abstractmethod
-    def _peek(self, *, keep: bool) -> Iterator[HostBatch]:
+    def _peek(self, request: ReadRequest) -> Iterator[HostBatch]:
         """The first batch alone, if there is one."""
 
     @abc.abstractmethod
@@ -70,21 +74,33 @@ class BatchStream(abc.ABC):
 class IterableStream(BatchStream):
     """Batches that can be read only from first to last."""
 
-    _peeked: Iterator[HostBatch] | None = None
+    passes_are_alike = False  # if so, earlier passes leave no trace, and are not replayed
+    _opened: Iterator[HostBatch] | None = None  # what the next pass is to continue
 
-    def _peek(self, *, keep: bool) -> Iterator[HostBatch]:
-        first = list(itertools.islice(batches := self._open(), 1))
-        self._peeked = itertools.chain(first, batches) if keep else None
+    def skip(self, request: ReadRequest) -> None:
+        if not self.passes_are_alike:
+            super().skip(request)
+
+    def _peek(self, request: ReadRequest) -> Iterator[HostBatch]:
+        first = list(itertools.islice(batches := self._open(request, 0), 1))
+        self._opened = itertools.chain(first, batches) if request.peek == "keep" else None
         return iter(first)
 
-    def _open(self) -> Iterator[HostBatch]:
-        peeked, self._peeked = self._peeked, None
-        return peeked or _nonempty(iter(self._x))
+    def _open(self, request: ReadRequest, number: int) -> Iterator[HostBatch]:
+        opened, self._opened = self._opened, None
+        return opened or self._iterate(request, number)
+
+    def _iterate(self, request: ReadRequest, number: int) -> Iterator[HostBatch]:
+        """Begin the pass that has this `number`."""
+        return nonempty(iter(self._x))
 
     def _read_pass(self, request: ReadRequest, missed_passes: range, *, is_first_read: bool) -> Iterator[HostBatch]:
+        if self.passes_are_alike:
+            missed_passes = range(0)
+            request = request if request.offset else dataclasses.replace(request, fingerprint=None)
         last = self._replay(request, missed_passes)
         if request.offset or request.limit != 0:
-            batches = self._open()
+            batches = self._open(request, request.passes)
             last = next(iter(deque(itertools.islice(batches, request.offset), maxlen=1)), last)
             _warn_if_changed(last, request.fingerprint)
             yield from itertools.islice(batches, request.limit)
@@ -94,7 +110,7 @@ class IterableStream(BatchStream):
         last, bytes_left = None, _REPLAY_BYTES
         for number in passes:
             # A pass is opened even when no bytes are left: that alone advances a dataset's outermost shuffle.
-            batches = itertools.islice(self._open(), request.limit if request.limit_each_pass else None)
+            batches = itertools.islice(self._open(request, number), request.limit if request.limit_each_pass else None)
             ends_at_checkpoint = number == passes[-1] and request.offset == 0 and request.fingerprint is not None
             while (bytes_left > 0 or ends_at_checkpoint or not self.repeatable) and (batch := next(batches, None)):
                 last = batch
@@ -112,8 +128,8 @@ class PyDatasetStream(BatchStream):
         super().__init__(x, x.num_batches, replays)
         self._options = options
 
-    def _peek(self, *, keep: bool) -> Iterator[HostBatch]:
-        return _nonempty([] if self.num_batches == 0 else [self._x[0]])
+    def _peek(self, request: ReadRequest) -> Iterator[HostBatch]:
+        return nonempty([] if self.num_batches == 0 else [self._x[0]])
 
     def _read_pass(self, request: ReadRequest, missed_passes: range, *, is_first_read: bool) -> Iterator[HostBatch]:
         if is_first_read and self._options.training:
@@ -128,7 +144,7 @@ class PyDatasetStream(BatchStream):
             if fingerprint is not None and request.offset % epoch_length:
                 _warn_if_changed(_on_host(self._x[order[request.offset - 1]]), fingerprint)
                 fingerprint = None
-            yield from _nonempty(self._load(order[position] for position in epoch))
+            yield from nonempty(self._load(order[position] for position in epoch))
             self._x.on_epoch_end()
 
     def _replay(self, request: ReadRequest, passes: range) -> None:
@@ -160,12 +176,21 @@ class PyDatasetStream(BatchStream):
         yield from (batch.result() for batch in pending)
 
 
+def could_be_batch(element: object) -> bool:
+    """Whether its arrays all have the same number of rows."""
+    try:
+        _on_host(element)
+    except InputError:
+        return False
+    return True
+
+
 def _on_host(batch: object) -> HostBatch:
     data = arrays.in_memory(batch)
     return HostBatch(data, structures.length(data, "a batch of the dataset (is it batched?)"))
 
 
-def _nonempty(batches: Iterable[object]) -> Iterator[HostBatch]:
+def nonempty(batches: Iterable[object]) -> Iterator[HostBatch]:
     return (batch for batch in map(_on_host, batches) if batch.size)
 
 

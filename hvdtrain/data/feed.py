@@ -24,6 +24,7 @@ class LocalBatch:
     count: int
     global_size: int
     fingerprint: int | None  # lets a resumed run notice that its data has changed
+    iterator_state: str | None = None  # where the data's own iterator stood after this batch, if it can tell
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class ReadRequest:
         fingerprint: That of the last batch before the checkpoint, if the run is being resumed.
         peek: Read only the first batch, to build the model on. With "keep", the next read continues the same
             iterator, starting with that batch. With "drop", the next read opens a new iterator.
+        iterator_state: That of the last batch that was read, if it did not end a pass.
+        first_rng_step: The `rng_step` with which the first pass began.
     """
 
     seed: int
@@ -50,6 +53,8 @@ class ReadRequest:
     limit_each_pass: bool = False
     fingerprint: int | None = None
     peek: Literal["keep", "drop"] | None = None
+    iterator_state: str | None = None
+    first_rng_step: int = 0
 
 
 class Feed(Protocol):

@@ -13,6 +13,8 @@ from hvdtrain.backend.structures import Array, Nested
 from hvdtrain.data.counts import require_count
 from hvdtrain.errors import InputError
 
+KERAS_BATCH_SIZE = 32
+
 # `sampler(step, rng)` returns the indices of the examples in a global batch.
 Sampler = Callable[[int, np.random.Generator], object]
 

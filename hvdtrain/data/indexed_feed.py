@@ -9,13 +9,12 @@ import numpy as np
 from hvdtrain.backend import structures
 from hvdtrain.data import sampler
 from hvdtrain.data.feed import LocalBatch, ReadRequest
-from hvdtrain.data.feed_options import FeedOptions
+from hvdtrain.data.feed_options import KERAS_BATCH_SIZE, FeedOptions
 from hvdtrain.data.prefetch import prefetch
 from hvdtrain.data.sources import Source
 from hvdtrain.errors import InputError
 from hvdtrain.runtime import control, differences, notices, world
 
-_KERAS_BATCH_SIZE = 32
 _PREFETCHED_BATCHES = 3
 
 
@@ -26,7 +25,7 @@ class IndexedFeed:
         if len(source) == 0:
             raise InputError("the data has no examples; check its path and any filter")
         self._source, self._options, self._subset = source, options, options.subset(len(source))
-        self.batch_size = None if options.sampler else int(options.batch_size or _KERAS_BATCH_SIZE)
+        self.batch_size = None if options.sampler else int(options.batch_size or KERAS_BATCH_SIZE)
         self.num_batches = -(-len(self._subset) // self.batch_size) if self.batch_size else None
         self.uniform_shapes, self.repeatable = source.uniform_shapes, True
         self.description: dict[str, object] = {

@@ -1,5 +1,6 @@
 """Deciding what kind of input the user gave. No other module looks at the type of `x`."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -7,18 +8,21 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.data import arrays
-from hvdtrain.data.batch_streams import BatchStream, IterableStream, PyDatasetStream
+from hvdtrain.backend import private, structures
+from hvdtrain.data import arrays, grain_stream, hugging_face
+from hvdtrain.data.batch_streams import BatchStream, IterableStream, PyDatasetStream, could_be_batch
 from hvdtrain.data.deferred_replays import DeferredReplays
 from hvdtrain.data.feed import Feed
-from hvdtrain.data.feed_options import FeedOptions
+from hvdtrain.data.feed_options import KERAS_BATCH_SIZE, FeedOptions
 from hvdtrain.data.indexed_feed import IndexedFeed
 from hvdtrain.data.sources import ArraySource, ExampleSource, Source
 from hvdtrain.data.streamed_feed import GlobalBatchFeed, ShardFeed
 from hvdtrain.data.tfrecords.dataset import TFRecords
 from hvdtrain.data.tfrecords.source import TFRecordSource
+from hvdtrain.data.torch_stream import TorchStream
 from hvdtrain.errors import InputError
-from hvdtrain.runtime import world
+from hvdtrain.runtime import notices, world
+from hvdtrain.runtime.world import World
 
 
 @dataclass(frozen=True)
@@ -39,18 +43,35 @@ class Batches:
     shard of its own, and is called once for each feed.
     """
 
-    open_batches: Callable[[], Iterable[object]]
-    make_feed: Callable[[BatchStream, FeedOptions], Feed]
+    open_stream: Callable[[FeedOptions, DeferredReplays], BatchStream]
+    make_feed: Callable[[BatchStream, FeedOptions], Feed] = GlobalBatchFeed
 
     def feed(self, options: FeedOptions, replays: DeferredReplays) -> Feed:
         if options.validation_split or options.sampler:
             option = "a sampler" if options.sampler else "validation_split"
             raise InputError(f"{option} needs examples that can be indexed; pass arrays or a source")
-        return self.make_feed(_stream_of(self.open_batches(), options, replays), options)
+        return self.make_feed(self.open_stream(options, replays), options)
+
+
+@dataclass(frozen=True)
+class Either:
+    """A dataset whose type does not tell whether its elements are examples or batches.
+
+    They are examples if the call asks for anything that only examples allow, or if the first cannot be a batch.
+    """
+
+    first: Callable[[], object]
+    as_examples: Examples | Batches
+    if_unclear: Callable[[], Examples | Batches]
+
+    def feed(self, options: FeedOptions, replays: DeferredReplays) -> Feed:
+        needs_examples = options.batch_size or options.sampler or options.validation_split
+        is_unclear = not needs_examples and could_be_batch(self.first())
+        return (self.if_unclear() if is_unclear else self.as_examples).feed(options, replays)
 
 
 # Every rank must call `feed`.
-Input = Examples | Batches
+Input = Examples | Batches | Either
 
 
 def classify(x: Any, y: object = None, sample_weight: object = None, *, pack: bool = True) -> Input:
@@ -60,25 +81,61 @@ def classify(x: Any, y: object = None, sample_weight: object = None, *, pack: bo
         pack: Whether arrays become `(x, y, sample_weight)`, as Keras's steps expect. Otherwise a batch has the
             structure of `x`.
     """
-    if isinstance(x, tuple | list | Mapping) or hasattr(x, "shape"):
-        x = keras.utils.pack_x_y_sample_weight(*map(arrays.join_lists, (x, y, sample_weight))) if pack else x
-        return Examples(lambda _: ArraySource(x))
+    hugging_face.refuse_splits(x)
+    is_array = hasattr(x, "shape") or hasattr(x, "__array__") or hugging_face.is_indexed(x)
+    if isinstance(x, tuple | list | Mapping) or is_array or hugging_face.is_streamed(x):
+        given = [arrays.join_lists(part) for part in (x, y, sample_weight)]
+        return _of_arrays(keras.utils.pack_x_y_sample_weight(*given) if pack else given[0])
     if y is not None or sample_weight is not None:
         raise InputError(f"x is a {type(x).__name__}, which brings its own targets; leave out y and sample_weight")
     if isinstance(x, TFRecords):
         return Examples(lambda options: TFRecordSource(x, training=options.training))
+    if private.is_grain_dataset(x) and grain_stream.is_indexed(x):
+        return _of_grain_map(x)
     if hasattr(x, "__len__") and hasattr(x, "__getitem__") and not isinstance(x, keras.utils.PyDataset | str):
         return Examples(lambda _: ExampleSource(x))
     if isinstance(x, keras.utils.PyDataset | Iterable) and not isinstance(x, str):
-        return Batches(lambda: x, GlobalBatchFeed)
+        return Batches(functools.partial(_stream_of, x))
     if callable(x):
-        return Batches(lambda: x(world.current()), ShardFeed)
+        return Batches(functools.partial(_shard_of, x), ShardFeed)
     raise InputError(
         f"a {type(x).__name__} is not data; pass arrays, a source, a dataset, or a function that returns one"
     )
 
 
-def _stream_of(x: Iterable[object], options: FeedOptions, replays: DeferredReplays) -> BatchStream:
+def _of_arrays(data: Any) -> Input:
+    """The columns of a streamed dataset are given as arrays are, but cannot be indexed."""
+    if not any(structures.leaves(structures.apply(hugging_face.is_streamed, data))):
+        return Examples(lambda _: ArraySource(data))
+    batched = Batches(
+        lambda options, replays: hugging_face.ExampleStream(data, options.batch_size or KERAS_BATCH_SIZE, replays)
+    )
+    if not hugging_face.is_streamed_dataset(data):
+        return batched
+    return Either(lambda: next(iter(data), None), batched, lambda: Batches(functools.partial(_stream_of, data)))
+
+
+def _of_grain_map(x: Any) -> Input:
+    """Keras takes the elements of a `MapDataset` as batches. One that is not batched is a source."""
+    if grain_stream.is_batched(x):
+        return Batches(functools.partial(_stream_of, x))
+    source = Examples(lambda _: ExampleSource(x))
+
+    def with_warning() -> Examples:
+        notices.warn_once(
+            "the MapDataset has no batch step, so its elements are taken as single examples; give batch_size if "
+            "they are, and pass dataset.to_iter_dataset() if they are batches"
+        )
+        return source
+
+    return Either(lambda: x[0] if len(x) else None, source, with_warning)
+
+
+def _shard_of(x: Callable[[World], Iterable[object]], options: FeedOptions, replays: DeferredReplays) -> BatchStream:
+    return _stream_of(x(world.current()), options, replays, world.current().rank)
+
+
+def _stream_of(x: Iterable[object], options: FeedOptions, replays: DeferredReplays, shard: int = 0) -> BatchStream:
     """Separate from `classify`, because the batches of a shard exist only once the user's function has been called."""
     if isinstance(x, keras.utils.PyDataset):
         return PyDatasetStream(x, options, replays)
@@ -86,4 +143,8 @@ def _stream_of(x: Iterable[object], options: FeedOptions, replays: DeferredRepla
         # The cardinality is negative if it is unknown or infinite.
         count = int(x.cardinality())
         return IterableStream(x, count if count >= 0 else None, replays)
+    if private.is_grain_dataset(x):
+        return grain_stream.GrainStream(x, replays)
+    if private.is_torch_loader(x):
+        return TorchStream(x, shard, replays)
     return IterableStream(x, len(x) if isinstance(x, Sized) else None, replays)

@@ -8,7 +8,7 @@ from hvdtrain.data.feed import Feed, LocalBatch, ReadRequest
 
 @dataclass(frozen=True)
 class Position:
-    """No field depends on the number of ranks. Checkpoints store the fields by name, so the names must not change."""
+    """No count depends on the number of ranks. Checkpoints store the fields by name, so the names must not change."""
 
     step: int = 0  # steps taken by all the calls that share the run folder
     own_steps: int = 0  # steps taken by this call of `fit`, or this `Loop`
@@ -18,10 +18,20 @@ class Position:
     offset: int = 0  # batches taken from this pass
     clock: int = 0  # the `rng_step` of the next batch, which keys its randomness
     mark: int | None = None  # the `fingerprint` of the last batch, or of all the examples
+    iterator_state: str | None = None  # that of the last batch, within a pass
 
     def read_request(self, seed: int, limit: int | None = None) -> ReadRequest:
         """The request for the batches that follow this position."""
-        return ReadRequest(seed, self.clock, self.passes, self.offset, limit, fingerprint=self.mark)
+        return ReadRequest(
+            seed,
+            self.clock,
+            self.passes,
+            self.offset,
+            limit,
+            fingerprint=self.mark,
+            iterator_state=self.iterator_state if self.offset else None,
+            first_rng_step=self.clock - self.own_steps,
+        )
 
     def after(self, batch: LocalBatch, *, ends_epoch: bool, ends_pass: bool) -> "Position":
         return Position(
@@ -33,6 +43,7 @@ class Position:
             offset=0 if ends_pass else self.offset + 1,
             clock=self.clock + 1,
             mark=batch.fingerprint,
+            iterator_state=None if ends_pass else batch.iterator_state,
         )
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 # Each use of the seed adds its own number to the key, so that the random streams are independent.
-_ORDER, _SAMPLER, _EXAMPLE, _LAYERS = 1, 2, 3, 4
+_ORDER, _SAMPLER, _EXAMPLE, _LAYERS, _LOADER = 1, 2, 3, 4, 5
 
 # These define the shuffled order. Checkpoints store an offset into that order, so they must not change.
 _LARGEST_TABLE = 2**16
@@ -52,6 +52,11 @@ def _permuted(count: int, keys: np.ndarray, positions: np.ndarray) -> np.ndarray
 def batch_key(seed: int, rng_step: int) -> int:
     """The 62 bits from which a step's random layers draw."""
     return int(np.random.SeedSequence([seed, _LAYERS, rng_step]).generate_state(1, np.uint64)[0]) >> 2
+
+
+def loader_seed(seed: int, *place: int) -> int:
+    """The seed of another library's generator, at one place in the reading of its data."""
+    return int(np.random.SeedSequence([seed, _LOADER, *place]).generate_state(1, np.uint64)[0])
 
 
 def batch_rng(seed: int, rng_step: int) -> np.random.Generator:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from hvdtrain.backend import composites, structures
 from hvdtrain.backend.structures import Array, Nested
-from hvdtrain.data import arrays
+from hvdtrain.data import arrays, hugging_face
 from hvdtrain.errors import InputError
 from hvdtrain.runtime.threads import DaemonPool
 
@@ -34,10 +34,10 @@ class Source(Protocol):
 class ArraySource:
     """Arrays of any kind, nested in tuples and dictionaries."""
 
-    uniform_shapes = True
-
     def __init__(self, x: Nested[object]) -> None:
-        given = arrays.as_arrays(x)
+        given = arrays.as_arrays(structures.apply(_with_shape, arrays.join_lists(x)))
+        # A dataset's transform may pad each rank's rows to a length of their own.
+        self.uniform_shapes = not any(isinstance(leaf, hugging_face.Rows) for leaf in structures.leaves(given))
         self._length = structures.length(given, "the data")
         self._x = structures.apply(_indexable, given)
 
@@ -52,11 +52,15 @@ class ArraySource:
         return structures.fingerprint(self.load(spread, None))
 
 
+def _with_shape(leaf: object) -> object:
+    return hugging_face.Rows(leaf) if hugging_face.is_indexed(leaf) else leaf
+
+
 def _indexable(array: Array) -> object:
     if isinstance(array, tf.SparseTensor):
         with tf.device("/CPU:0"):
             return composites.SparseRows(array)
-    return array if isinstance(array, np.ndarray | tf.RaggedTensor) else _OnDisk(array)
+    return array if isinstance(array, np.ndarray | tf.RaggedTensor | hugging_face.Rows) else _OnDisk(array)
 
 
 class _OnDisk:

@@ -4,7 +4,9 @@ The ranks must tell each other what they have read. They do so once for a window
 """
 
 import contextlib
+import dataclasses
 import itertools
+import json
 from collections.abc import Generator, Iterator
 
 import numpy as np
@@ -50,11 +52,11 @@ class GlobalBatchFeed:
 
     def _local_batches(self, request: ReadRequest) -> Iterator[LocalBatch]:
         current = world.current()
-        for batch, size in self._stream.read(request):
+        for batch, size, state in self._stream.read(request):
             start, count = sampler.slice_of(size, current.rank, current.size)
             own = structures.rows(batch, start, count) if count else structures.rows(batch, 0, 1)
             data = structures.to_tensors(self._options.with_class_weights(own), cast_floats=False)
-            yield LocalBatch(data, start, count, size, structures.fingerprint(batch))
+            yield LocalBatch(data, start, count, size, structures.fingerprint(batch), state)
 
 
 def _require_same(fingerprints_by_rank: list[list[int | None]], first_index: int) -> None:
@@ -77,10 +79,9 @@ class ShardFeed:
     def __init__(self, stream: BatchStream, options: FeedOptions) -> None:
         self._stream, self._options = stream, options
         self._filler: Nested[tf.Tensor] = None
-        lengths, repeatable = zip(
-            *control.allgather("the reading of shards", (stream.num_batches, stream.repeatable)), strict=True
-        )
-        self.repeatable = all(repeatable)
+        own = stream.num_batches, stream.repeatable, stream.has_state
+        lengths, repeatable, has_state = zip(*control.allgather("the reading of shards", own), strict=True)
+        self.repeatable, self._shares_states = all(repeatable), options.training and any(has_state)
         self.num_batches = None if None in lengths else max(length or 0 for length in lengths)
         self.description: dict[str, object] = {"input": "shards"}
 
@@ -94,21 +95,29 @@ class ShardFeed:
                 starts, (sizes, ranks) = control.sums("the reading of shards", rows)
                 if self._filler is None and ranks.any():
                     self._broadcast_filler(window)
+                states = self._states_of_all(window)
                 for index in range(np.count_nonzero(ranks)):
                     own = window[index] if counts[index] else None
                     data, fingerprint = (own.data, own.fingerprint) if own else (self._filler, None)
-                    yield LocalBatch(data, int(starts[0, index]), counts[index], int(sizes[index]), fingerprint)
+                    start, size = int(starts[0, index]), int(sizes[index])
+                    yield LocalBatch(data, start, counts[index], size, fingerprint, next(states, None))
                 if not ranks.all():
                     return
 
     def skip(self, request: ReadRequest) -> None:
-        self._stream.skip(request)
+        self._stream.skip(_with_own_state(request))
 
     def _shard_batches(self, request: ReadRequest) -> Iterator[LocalBatch]:
         """Each as if it were a whole global batch, since the sizes of the other ranks' batches are not known yet."""
-        for batch, count in self._stream.read(request):
+        for batch, count, state in self._stream.read(_with_own_state(request)):
             data = structures.to_tensors(self._options.with_class_weights(batch), cast_floats=False)
-            yield LocalBatch(data, 0, count, count, structures.fingerprint(batch))
+            yield LocalBatch(data, 0, count, count, structures.fingerprint(batch), state)
+
+    def _states_of_all(self, window: list[LocalBatch]) -> Iterator[str]:
+        """For each step, the states of all ranks' iterators, since a checkpoint holds only the chief's position."""
+        own = [batch.iterator_state for batch in window]
+        by_rank = control.allgather("the reading of shards", own) if self._shares_states else []
+        return map(json.dumps, itertools.zip_longest(*by_rank))
 
     def _broadcast_filler(self, window: list[LocalBatch]) -> None:
         """A rank whose shard is empty has no example of its own to use as a filler."""
@@ -117,3 +126,9 @@ class ShardFeed:
         self._filler = structures.to_tensors(
             control.broadcast("the reading of shards", example, root), cast_floats=False
         )
+
+
+def _with_own_state(request: ReadRequest) -> ReadRequest:
+    """On another number of ranks the shards are others, and no rank's state fits."""
+    states, current = json.loads(request.iterator_state or "[]"), world.current()
+    return dataclasses.replace(request, iterator_state=states[current.rank] if len(states) == current.size else None)

@@ -48,7 +48,7 @@ def predict(
     replicas.align(model)
     own: list[Nested[Array]] = []
 
-    def run_batch(batch: Batch) -> Nested[np.ndarray]:
+    def run_batch(batch: Batch) -> Nested[Array]:
         outputs = keras.tree.map_structure(lambda output: _own_rows(output, batch.count), step(batch))
         own.append(outputs if batch.count else None)
         return outputs

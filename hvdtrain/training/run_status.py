@@ -65,7 +65,7 @@ class RunStatus:
         """The run's part of a checkpoint's `meta.json`."""
         return {
             "seed": world.current().seed,
-            "position": dataclasses.asdict(self.position),
+            "position": {key: value for key, value in dataclasses.asdict(self.position).items() if value is not None},
             "length": self._stored_length,
             "stopped": self.stopped,
             "data": self._data,

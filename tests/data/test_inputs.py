@@ -1,7 +1,5 @@
 """Every kind of input, against plain Keras on the same global batches."""
 
-import functools
-
 import h5py
 import keras
 import numpy as np
@@ -11,6 +9,7 @@ import tensorflow as tf
 
 import hvdtrain
 from hvdtrain.data import sampler
+from tests.harness.inputs import OURS, plain_keras, use
 from tests.harness.models import assert_all_close, compiled, mlp, regression, seeded, sequences
 from tests.harness.ranks import on, slow
 
@@ -56,6 +55,7 @@ INPUTS = {
     "hdf5": hdf5,
     "tensors": lambda _: (tf.constant(X), tf.constant(Y)),
     "lists": lambda _: (X.tolist(), Y.tolist()),
+    "pandas": lambda _: (pd.DataFrame(X.astype(float)), pd.Series(Y[:, 0])),
     "source": lambda _: (Source(),),
     "py_dataset": lambda _: (Batches(workers=2),),
     "dataset": lambda _: (dataset(),),
@@ -63,24 +63,8 @@ INPUTS = {
 }
 
 
-def use(calls, *data):
-    fit, evaluate, predict = calls
-    model = compiled(mlp(), metrics=["mae"])
-    history = fit(model, *data, batch_size=11, epochs=2, shuffle=False, verbose=0)
-    scores = evaluate(model, *data, batch_size=5, verbose=0)
-    return model.get_weights(), history.history, scores, predict(model, data[0], batch_size=4, verbose=0)
-
-
-OURS = (hvdtrain.fit, hvdtrain.evaluate, hvdtrain.predict)
-
-
-@functools.cache
-def plain_keras():
-    return use((keras.Model.fit, keras.Model.evaluate, keras.Model.predict), X, Y)
-
-
 @on(slow(1), 3)
-@pytest.mark.parametrize("kind", [slow(kind) if kind in ("hdf5", "lists") else kind for kind in INPUTS])
+@pytest.mark.parametrize("kind", [slow(kind) if kind in ("hdf5", "lists", "pandas") else kind for kind in INPUTS])
 def test_fit_evaluate_and_predict_give_the_one_process_result(ranks, kind, tmp_path):
     def on_rank(world):
         (folder := tmp_path / str(world.rank)).mkdir()
@@ -222,7 +206,7 @@ BAD = {
     "has no batches": lambda world: (dataset().take(0),),
     "is it batched": lambda world: (dataset().unbatch(),),
     "leave out y": lambda world: (dataset(), Y),
-    "differ in shape; pad them": lambda world: ([[1.0], [2.0, 3.0]], Y[:2]),
+    "differ in shape; pad or resize them": lambda world: ([[1.0], [2.0, 3.0]], Y[:2]),
     "values of type NoneType, str": lambda world: (np.array(["a", None]), Y[:2]),
     "a str is not data": lambda world: ("train.csv",),
 }

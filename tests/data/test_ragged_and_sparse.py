@@ -12,6 +12,7 @@ import scipy.sparse
 import tensorflow as tf
 
 import hvdtrain
+from tests.harness.inputs import KERAS, OURS
 from tests.harness.models import assert_all_close, compiled, regression, seeded
 from tests.harness.ranks import on, slow
 from tests.harness.runs import Crash
@@ -103,8 +104,6 @@ CASES = {
     "ragged from a generator": (pooled, lambda: (((ragged(rows), Y[rows]) for rows in PARTS),)),
     "sum of ragged losses": (ragged_sum, lambda: (ragged(), -ragged())),
 }
-OURS = hvdtrain.fit, hvdtrain.evaluate, hvdtrain.predict
-KERAS = keras.Model.fit, keras.Model.evaluate, keras.Model.predict
 
 
 def described(outputs):

@@ -1,0 +1,109 @@
+"""PyTorch's tensors and `DataLoader`."""
+
+import keras
+import numpy as np
+import pytest
+
+import hvdtrain
+from tests.harness.inputs import OURS, plain_keras, use
+from tests.harness.models import assert_all_close, compiled, mlp, regression
+from tests.harness.ranks import on
+from tests.harness.runs import Crash, network
+
+torch = pytest.importorskip("torch", reason="PyTorch takes several GB, so the dev extra leaves it out")
+pytestmark = pytest.mark.long
+X, Y = regression()
+
+
+def pairs():
+    return torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return zip(X, Y, strict=True)
+
+
+INPUTS = {
+    "tensors": lambda: (torch.tensor(X, dtype=torch.float64, requires_grad=True), torch.tensor(Y)),
+    "loader": lambda: (torch.utils.data.DataLoader(pairs(), 11),),
+    "loader with a worker": lambda: (torch.utils.data.DataLoader(pairs(), 11, num_workers=1),),
+    "loader without a length": lambda: (torch.utils.data.DataLoader(Stream(), 11),),
+}
+
+
+@on(2)
+@pytest.mark.parametrize("kind", INPUTS)
+def test_fit_evaluate_and_predict_give_the_one_process_result(ranks, kind):
+    assert_all_close(ranks.run(lambda world: use(OURS, *INPUTS[kind]())), plain_keras())
+
+
+@on(2)
+def test_sampler_is_told_the_epoch_as_by_keras(ranks):
+    def train(fit):
+        sampler = torch.utils.data.DistributedSampler(pairs(), num_replicas=1, rank=0)
+        loader = torch.utils.data.DataLoader(pairs(), 11, sampler=sampler)
+        return fit(compiled(mlp()), loader, epochs=3, shuffle=False, verbose=0).history
+
+    assert_all_close(ranks.run(lambda world: train(hvdtrain.fit)), train(keras.Model.fit))
+
+
+class Noisy:
+    def __init__(self):
+        self.read = []
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return torch.tensor(X[index]) + torch.randn(5), Y[index]
+
+
+def shuffling(dataset, **options):
+    return torch.utils.data.DataLoader(dataset, 6, shuffle=True, **options)
+
+
+@on(2)
+def test_each_epoch_and_each_call_has_an_order_of_its_own_that_all_ranks_share(ranks):
+    def orders(world):
+        torch.manual_seed(world.rank)
+        before, model, dataset = torch.get_rng_state(), compiled(mlp()), Noisy()
+        for _ in range(2):
+            hvdtrain.fit(model, shuffling(dataset), validation_data=shuffling(Noisy()), epochs=2, verbose=0)
+        assert torch.equal(torch.get_rng_state(), before)
+        return np.reshape(dataset.read, (4, 23)).tolist()
+
+    chiefs, others = ranks.run(orders)
+    assert chiefs == others
+    assert [sorted(order) for order in chiefs] == [list(range(23))] * 4
+    assert len(set(map(tuple, chiefs))) == 4
+
+
+@on(2)
+@pytest.mark.parametrize("kind", ["plain", "own generator", "persistent worker"])
+def test_shuffling_loader_resumes_on_another_number_of_ranks(ranks, job_of, tmp_path, kind):
+    def fit(world, folder, crash_after=-1):
+        torch.seed()
+        options = {"generator": torch.Generator().manual_seed(3)} if kind == "own generator" else {}
+        options |= {"num_workers": 1, "persistent_workers": True} if kind == "persistent worker" else {}
+        saving = {"callbacks": [Crash(crash_after)], "run_dir": folder, "checkpoint_every": 1}
+        hvdtrain.fit(model := network(), shuffling(Noisy(), **options), epochs=3, verbose=0, **saving)
+        return model.get_weights()
+
+    for steps in (4, 6):
+        assert "InterruptedError" in ranks.error(fit, tmp_path / "cut", steps)
+    reply = job_of(1).observe(fit, tmp_path / "cut", 2)
+    assert_all_close(reply.values, ranks.run(fit, tmp_path / "whole")[0])
+    assert reply.warnings == []
+
+
+@on(2)
+def test_strings_and_bfloat16_reach_a_loop(ranks):
+    def read(world):
+        examples = [(word, torch.tensor(len(word), dtype=torch.bfloat16)) for word in ("a", "bc")]
+        loop = hvdtrain.Loop(torch.utils.data.DataLoader(examples, 2), state={}, epochs=1, verbose=0)
+        loop.step(lambda batch: None, eager=True)
+        return [part.numpy().tolist() for batch in loop for part in batch.data]
+
+    assert ranks.run(read) == [[[b"a"], [1.0]], [[b"bc"], [2.0]]]
