@@ -84,11 +84,14 @@ class Exchange:
     def allreduce_max(self, tensor: tf.Tensor) -> tf.Tensor:
         return self.start_allreduce(tensor, mpi_ops.Max)()
 
-    def allgather(self, tensor: tf.Tensor) -> tf.Tensor:
-        """All ranks' tensors joined on axis 0, where their lengths may differ."""
-        return self._start(
-            _OPS.HvdtrainAllgather, tensor, **({} if self._alone else static_shapes.exchange_arguments())
-        )()
+    def allgather(self, tensor: tf.Tensor, length: int | None = None) -> tf.Tensor:
+        """All ranks' tensors joined on axis 0, where their lengths may differ.
+
+        Given the `length` of the result, a compiled program does not depend on the other ranks' shapes.
+        """
+        if self._alone or length is not None:
+            return self._start(_OPS.HvdtrainAllgather, tensor, length=length)()
+        return self._start(_OPS.HvdtrainAllgather, tensor, **static_shapes.exchange_arguments())()
 
     def start_reduce_scatter(self, tensor: tf.Tensor) -> Pending:
         """This rank's rows of the sum. Where they do not divide evenly, the first ranks have one more."""

@@ -1,6 +1,7 @@
 """Giving every rank the weights that each has updated a shard of."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import keras
@@ -26,7 +27,7 @@ def changed_in_shards(layouts: Sequence[tuple[keras.Optimizer, Layout]]) -> Iter
         yield stand_ins
         with Exchange("weights") as exchange:
             for bucket in [bucket for _, layout in layouts for bucket in layout.buckets]:
-                joined = exchange.allgather(_own(bucket, stand_ins))
+                joined = exchange.allgather(_own(bucket, stand_ins), sum(math.prod(s.whole) for s in bucket.shards))
                 values = buckets.split(joined, [shard.whole for shard in bucket.shards])
                 for variable, value in zip(bucket.variables, values, strict=True):
                     stored(variable).assign(value, read_value=False)

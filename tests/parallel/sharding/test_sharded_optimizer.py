@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers, optimizers
 
 import hvdtrain
-from hvdtrain.parallel import bucket_size
+from hvdtrain.parallel import bucket_size, static_shapes
 from tests.harness.models import assert_all_close, assert_close, compiled, mlp, regression, seeded, sequences
 from tests.harness.modes import MODES, with_xla_only_in_long
 from tests.harness.ranks import on, slow
@@ -160,6 +160,20 @@ def test_result_is_that_of_plain_keras(ranks, name, mode, sparse):
         return list(map(mean, zip(*(gradients(step, rank, name, sparse) for rank in range(ranks.size)), strict=True)))
 
     assert_all_close(ranks.run(sharded), descend(OPTIMIZERS[name](), means))
+
+
+@on(2)
+def test_compiled_update_does_not_depend_on_the_other_ranks_shapes(ranks):
+    def train(world):
+        variable = keras.Variable(np.zeros(5, "float32"))
+        optimizer = hvdtrain.DistributedOptimizer(optimizers.SGD(1.0), shard=True)
+        step = tf.function(lambda x: optimizer.apply([tf.reduce_sum(x, 0)], [variable]), jit_compile=True)
+        # Only rank 1 traces and compiles a second time.
+        for rows in (1, 1 + 2 * world.rank):
+            step(x := tf.ones((rows, 5)))
+        return variable.numpy().tolist(), static_shapes.reads_key(step.get_concrete_function(x))
+
+    assert ranks.run(train) == [([-3] * 5, False)] * 2
 
 
 def held(optimizer):

@@ -77,7 +77,8 @@ absl::Status StartShapes(InferenceContext* shapes) {
 }
 
 // Stateful, so that TensorFlow does not fold, merge or prune a collective on one rank only. `held` keeps what is sent
-// alive under XLA. The last four attributes are there because Horovod's kernels read them.
+// alive under XLA. `length` is that of an allgather's result, if the caller knows it. The last four attributes are
+// there because Horovod's kernels read them.
 #define HVDTRAIN_START(name, HorovodOp, keeps_length)                         \
   REGISTER_OP(name)                                                           \
       .Attr("T: {uint8, int8, int32, int64, bfloat16, half, float, double}")  \
@@ -85,6 +86,7 @@ absl::Status StartShapes(InferenceContext* shapes) {
       .Attr("keys: int >= 0")                                                 \
       .Attr("label: string")                                                  \
       .Attr("site: int = 0")                                                  \
+      .Attr("length: int = -1")                                               \
       .Attr("through_host: bool = false")                                     \
       .Attr("reduce_op: int = 1")                                             \
       .Attr("root_rank: int = 0")                                             \

@@ -80,7 +80,9 @@ class StartOp : public XlaOpKernel {
     OP_REQUIRES(context, shape.is_static(),
                 absl::UnimplementedError("a tensor whose shape depends on the data cannot cross ranks inside XLA"));
     xla::Shape sent = InRows(shape.element_type(), shape.dimensions()), received = sent;
-    if (kKind == Kind::kAllgather) {
+    if (int64_t length = def().attr().at("length").i(); length >= 0) {
+      received.set_dimensions(0, length);
+    } else if (kKind == Kind::kAllgather) {
       OP_REQUIRES_VALUE(std::vector<int64_t> lengths, context, EveryRanks(sent.dimensions(0), context));
       received.set_dimensions(0, std::accumulate(lengths.begin(), lengths.end(), int64_t{0}));
     } else if (kKind == Kind::kReducescatter) {
