@@ -176,6 +176,18 @@ def test_compiled_update_does_not_depend_on_the_other_ranks_shapes(ranks):
     assert ranks.run(train) == [([-3] * 5, False)] * 2
 
 
+@on(2)
+def test_reduce_scatter_may_follow_an_allreduce_of_the_same_name_and_shape(ranks):
+    def train(world, shard):
+        variable = keras.Variable(np.zeros((64, 2), "float32"))
+        optimizer = hvdtrain.DistributedOptimizer(optimizers.SGD(1.0), shard=shard)
+        tf.function(lambda: optimizer.apply([tf.fill([64, 2], 2.0 * world.rank)], [variable]))()
+        return variable.numpy()
+
+    for shard in (False, True):
+        assert_all_close(ranks.run(train, shard), np.full((64, 2), -1))
+
+
 def held(optimizer):
     return sum(math.prod(variable.value.shape) for variable in optimizer.variables)
 
