@@ -23,12 +23,16 @@ CASES = {
     "deep": Case("deep", 256, steps=10),
     "embedding": Case("embedding", 512, steps=10),
     "resnet50": Case("resnet50", 4, steps=2),
+    "transformer": Case("transformer", 8, steps=1),
 }
+# The transformer has a group to itself, which adds the sharded optimizers to the tuned contenders.
+_UNSHARDED = [case for case in CASES if case != "transformer"]
 # The contenders of a group (`--fields`) are all in memory at once. Every group includes hvdtrain as its baseline.
 GROUPS: dict[str, tuple[Callable[[], list[Contender]], list[str]]] = {
-    "tuned": (contenders.tuned, list(CASES)),
-    "untuned": (contenders.untuned, list(CASES)),
-    "compiled": (contenders.compiled, list(CASES)),
+    "tuned": (contenders.tuned, _UNSHARDED),
+    "sharded": (contenders.sharded, ["transformer"]),
+    "untuned": (contenders.untuned, _UNSHARDED),
+    "compiled": (contenders.compiled, _UNSHARDED),
     "buckets": (contenders.bucket_sizes, ["deep", "resnet50"]),
     "keras": (functools.partial(contenders.against_keras, 2), ["mnist-64"]),
     "one-rank": (functools.partial(contenders.against_keras, 1), ["mnist-64"]),
@@ -70,7 +74,7 @@ def main() -> None:
     asked = parser.parse_args()
     if asked.turns < 2:
         parser.error("a spread needs two turns or more")
-    if {"tuned", "untuned"} & set(asked.fields):
+    if {"tuned", "sharded", "untuned"} & set(asked.fields):
         contenders.prepare_peers()
     print(f"Medians and quartiles of {asked.turns} turns. A ratio compares the turns of one round.")
     for group in asked.fields:

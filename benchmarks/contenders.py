@@ -64,6 +64,14 @@ def tuned() -> list[Contender]:
     ]
 
 
+def sharded() -> list[Contender]:
+    return [
+        *tuned(),
+        _contender("hvdtrain, shard=True", "ours", "shard"),
+        _contender("DDP, ZeroRedundancyOptimizer", "torch_ddp", "shard", is_peer=True, GLOO_SOCKET_IFNAME="lo"),
+    ]
+
+
 def untuned() -> list[Contender]:
     return [
         _contender(OURS, "ours"),

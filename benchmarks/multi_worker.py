@@ -27,7 +27,9 @@ def train(case: Case, timer: TrialTimer, strategy: tf.distribute.Strategy) -> No
 
     def replica_step(inputs: tf.Tensor, labels: tf.Tensor) -> None:
         with tf.GradientTape() as tape:
-            loss = tf.nn.compute_average_loss(cross_entropy(labels, model(inputs, training=True)))
+            losses = cross_entropy(labels, model(inputs, training=True))
+            # A language model has a loss for each token of an example.
+            loss = tf.nn.compute_average_loss(tf.reduce_mean(losses, list(range(1, losses.shape.rank))))
         gradients = tape.gradient(loss, model.trainable_variables)
         optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
 

@@ -1,6 +1,7 @@
 """One rank of `hvdtrain.fit`.
 
 With the argument `limit`, processes are placed as ranks but never start Horovod. With `xla`, the step is compiled.
+With `shard`, the optimizer's state is sharded.
 """
 
 import sys
@@ -17,6 +18,8 @@ def train(case: Case, timer: TrialTimer, ranks: int) -> None:
     model = case.spec.compiled(keras)
     if "xla" in sys.argv:
         model.jit_compile = True
+    if "shard" in sys.argv:
+        hvdtrain.DistributedOptimizer(model.optimizer, shard=True)
     pause = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: timer.end_trial())
     options: dict[str, Any] = {"batch_size": case.per_rank * ranks, "epochs": case.trials, "verbose": 0}
     hvdtrain.fit(model, *case.examples(ranks), callbacks=[pause], **options)

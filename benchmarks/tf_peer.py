@@ -8,9 +8,12 @@ import tf_keras as keras
 from benchmarks.trials import RANK, Case, TrialTimer
 
 
-def model_and_optimizer(case: Case) -> tuple[keras.Model, keras.optimizers.legacy.Optimizer]:
-    # The legacy classes are those that Horovod supports, and have fused kernels on the CPU.
-    return case.spec.build(keras), case.spec.optimizer_from(keras.optimizers.legacy)
+def model_and_optimizer(
+    case: Case,
+) -> tuple[keras.Model, keras.optimizers.Optimizer | keras.optimizers.legacy.Optimizer]:
+    # The legacy classes are those that Horovod supports, and have fused kernels on the CPU. They lack AdamW.
+    optimizers = keras.optimizers if case.spec.optimizer == "adamw" else keras.optimizers.legacy
+    return case.spec.build(keras), case.spec.optimizer_from(optimizers)
 
 
 def shard(case: Case) -> tf.data.Dataset:

@@ -1,6 +1,6 @@
 """One rank of PyTorch's DistributedDataParallel on Gloo, with channels last, fused optimizers and pinned threads.
 
-With the argument `limit`, the processes exchange nothing.
+With the argument `limit`, the processes exchange nothing. With `shard`, each keeps half of AdamW's state.
 """
 
 import os
@@ -8,14 +8,22 @@ import sys
 from pathlib import Path
 
 import torch
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.torch_models import MODELS
 from benchmarks.trials import ADDRESS, RANK, RANKS, Case, TrialTimer, take_cores
-from hvdtrain.tools.bench.models import MOMENTUM, RATE
+from hvdtrain.tools.bench.models import MOMENTUM, RATE, WEIGHT_DECAY
 
 
 def optimizer_for(case: Case, model: torch.nn.Module) -> torch.optim.Optimizer:
+    if case.spec.optimizer == "adamw":
+        options = {"lr": RATE, "weight_decay": WEIGHT_DECAY, "fused": True}
+        if "shard" in sys.argv:
+            return ZeroRedundancyOptimizer(
+                model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, **options
+            )
+        return torch.optim.AdamW(model.parameters(), **options)
     if case.spec.optimizer == "adam":
         return torch.optim.Adam(model.parameters(), RATE, fused=True)
     if case.spec.optimizer == "momentum":
@@ -35,7 +43,7 @@ def train(case: Case, timer: TrialTimer) -> None:
         for inputs, labels in loader:
             optimizer.zero_grad()
             logits = model(inputs.permute(0, 3, 1, 2) if inputs.ndim == 4 else inputs)
-            torch.nn.functional.cross_entropy(logits, labels).backward()
+            torch.nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten()).backward()
             optimizer.step()
         timer.end_trial()
     timer.end_case(parameter.detach().numpy() for parameter in model.parameters())

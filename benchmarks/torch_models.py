@@ -5,7 +5,19 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from hvdtrain.tools.bench.models import BLOCKS, CLASSES, EMBEDDING, TOKENS, VOCABULARY, WIDTH
+from hvdtrain.tools.bench.models import (
+    BLOCKS,
+    CLASSES,
+    CONTEXT,
+    DECODERS,
+    EMBEDDING,
+    FEATURES,
+    HEADS,
+    TOKENS,
+    VOCABULARY,
+    WIDTH,
+    WORDS,
+)
 
 
 class _Residual(nn.Module):
@@ -60,9 +72,37 @@ def _embedding() -> nn.Module:
     )
 
 
+class _Attention(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.project, self.join = nn.Linear(FEATURES, 3 * FEATURES), nn.Linear(FEATURES, FEATURES)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        query, key, value = self.project(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        heads = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return self.join(heads.transpose(1, 2).flatten(2))
+
+
+class _Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words = nn.Parameter(0.02 * torch.randn(WORDS, FEATURES))
+        self.positions = nn.Parameter(torch.zeros(CONTEXT, FEATURES))
+        self.body = nn.Sequential()
+        for _ in range(DECODERS):
+            dense = nn.Linear(FEATURES, 4 * FEATURES), nn.GELU(), nn.Linear(4 * FEATURES, FEATURES)
+            self.body.append(_Residual(nn.Sequential(nn.LayerNorm(FEATURES), _Attention())))
+            self.body.append(_Residual(nn.Sequential(nn.LayerNorm(FEATURES), *dense)))
+        self.body.append(nn.LayerNorm(FEATURES))
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(self.body(nn.functional.embedding(tokens, self.words) + self.positions), self.words)
+
+
 MODELS: dict[str, Callable[[], nn.Module]] = {
     "mnist": _mnist,
     "resnet50": _resnet50,
     "deep": _deep,
     "embedding": _embedding,
+    "transformer": _Transformer,
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 from hvdtrain.errors import InputError
 from hvdtrain.workloads.settings import Settings, setting
 
-MODELS = ("mnist", "resnet50", "deep", "embedding")
+MODELS = ("mnist", "resnet50", "deep", "embedding", "transformer")
 
 
 @dataclass(frozen=True, kw_only=True)
