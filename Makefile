@@ -8,7 +8,7 @@ MPICH_TESTS := tests/runtime/launch tests/runtime/watch tests/cli/test_run.py te
 BUILD_INPUTS := setup.cfg $(wildcard $(addprefix hvdtrain/runtime/horovod/,patching.py patches/*/* kernels/* nccl/*))
 SHELL_SCRIPTS := .ci/run $(wildcard */*.sh */*.sbatch tests/*/*.sh)
 
-.PHONY: setup demo quick oldest-keras test nccl gpu long mpich slurm installs lint docs bench chaos
+.PHONY: setup demo quick oldest-keras hub test nccl gpu long mpich slurm installs lint docs bench chaos
 
 setup: .venv/ready
 
@@ -25,11 +25,15 @@ demo: setup
 quick: setup
 	$(BIN)/python -m pytest -m quick
 
-.venv/keras-$(OLDEST_KERAS): | setup
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ "keras==$(OLDEST_KERAS).*"
+.venv/keras-$(OLDEST_KERAS)/ready: setup.cfg scripts/overlay.sh | setup
+	scripts/overlay.sh $(BIN)/python $(@D) ".[hub]" "keras==$(OLDEST_KERAS).*"
+	@touch $@
 
-oldest-keras: .venv/keras-$(OLDEST_KERAS)
-	PYTHONPATH=$(abspath $<) $(BIN)/python -m pytest -m quick
+oldest-keras: .venv/keras-$(OLDEST_KERAS)/ready
+	PYTHONPATH=$(abspath $(<D)) $(BIN)/python -m pytest -m quick --require-keras-hub
+
+hub: .venv/keras-$(OLDEST_KERAS)/ready
+	PYTHONPATH=$(abspath $(<D)) $(BIN)/python -m pytest -m "" --require-keras-hub tests/hub
 
 test: setup
 	$(BIN)/python -m pytest

@@ -54,6 +54,7 @@ nav:
       - how-to/custom-loops.md
       - how-to/across-examples.md
       - how-to/tfrecords.md
+      - how-to/finetune.md
       - how-to/mnist.md
       - how-to/reid.md
       - how-to/cosmogan.md

@@ -1,5 +1,6 @@
 import functools
 import gc
+import importlib
 import os
 import shutil
 
@@ -9,6 +10,10 @@ from tests.harness import processes, selection
 from tests.harness.ranks import Ranks, slow
 
 _ranks = functools.cache(Ranks)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-keras-hub", action="store_true", help="fail, not skip, without a KerasHub that imports")
 
 
 def pytest_configure():
@@ -54,6 +59,16 @@ def ranks(request):
 def job_of():
     """The shared ranks of a given number, for a test that needs several numbers."""
     return _ranks
+
+
+@pytest.fixture(scope="session")
+def with_keras_hub(request):
+    try:
+        importlib.import_module("keras_hub")
+    except ImportError as error:
+        if request.config.getoption("--require-keras-hub"):
+            raise
+        pytest.skip(f"needs KerasHub, and so Keras 3.15, as in `make oldest-keras`: {error}")
 
 
 @pytest.fixture(scope="session")

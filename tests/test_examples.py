@@ -44,8 +44,12 @@ def test_resnet50_example_trains_from_shards_in_mixed_precision(tmp_path):
     assert [float(rate(step)) for step in range(3)] == pytest.approx([0, 0.1 * 16 / 256, 0], abs=1e-7)
 
 
+# tests/hub verifies finetune.py, which needs KerasHub.
+VERIFIED = [path for path in sorted(processes.ROOT.glob("examples/*.py")) if path.stem != "finetune"]
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("path", sorted(processes.ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", VERIFIED, ids=lambda path: path.stem)
 def test_example_passes_verify_and_writes_nothing(tmp_path, path):
     options = [*resnet50_options(tmp_path), "--batch-size", 16] if path.stem == "resnet50" else []
     (folder := tmp_path / "work").mkdir()

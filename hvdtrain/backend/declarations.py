@@ -120,6 +120,7 @@ class Scope(enum.Enum):
     PROCESS = "from `init` on"
     STEP = "while a step is traced, or runs eagerly"
     INSTANCE = "on one object, for its life"
+    PREPROCESSING = "from the first use of a KerasHub preprocessor on"
     COMPAT = "from `compat`'s `init` on"
     VERIFY = "in the ranks of `hvdtrain verify`"
 

@@ -14,6 +14,7 @@ _KERAS = ("keras", "keras._tf_keras.keras")
 _process = functools.partial(Hook, scope=Scope.PROCESS)
 _step = functools.partial(Hook, scope=Scope.STEP)
 _instance = functools.partial(Hook, scope=Scope.INSTANCE)
+_preprocessing = functools.partial(Hook, scope=Scope.PREPROCESSING)
 _compat = functools.partial(Hook, scope=Scope.COMPAT)
 _verify = functools.partial(Hook, scope=Scope.VERIFY)
 
@@ -342,6 +343,25 @@ POST_BUILD = _instance(
     "",
     caller="keras:Layer.__new__",
     reason="Synchronises the batch norm that a layer makes only when it is built.",
+)
+
+STATEFUL_DRAW = {
+    name: _preprocessing(
+        f"tensorflow.python.ops.gen_random_ops:{name}",
+        f"{parameters}, seed, seed2, name",
+        caller=f"tensorflow:random.{caller}",
+        reason="Keys a preprocessor's draws by the batch, so that they do not depend on the rank or on resuming.",
+    )
+    for name, caller, parameters in (
+        ("random_uniform", "uniform", "shape, dtype"),
+        ("random_uniform_int", "uniform", "shape, minval, maxval"),
+        ("random_standard_normal", "normal", "shape, dtype"),
+        ("truncated_normal", "truncated_normal", "shape, dtype"),
+        ("random_shuffle", "shuffle", "value"),
+    )
+}
+PREPROCESSING_SEED = _preprocessing(
+    "keras:random.SeedGenerator.next", "ordered", reason="Does the same for the draws of `keras.random`."
 )
 
 SHUFFLE_ARRAYS = _compat(

@@ -9,7 +9,6 @@ from hvdtrain.backend import private
 from hvdtrain.backend.private import Logs
 from hvdtrain.data.feed import Feed
 from hvdtrain.data.feed_options import FeedOptions
-from hvdtrain.data.inputs import classify
 from hvdtrain.parallel import replicas
 from hvdtrain.parallel.batch import Batch
 from hvdtrain.runtime import notices
@@ -17,6 +16,7 @@ from hvdtrain.step.model_step import ModelStep, require_compiled
 from hvdtrain.step.traced import alike
 from hvdtrain.training import debug_limits, inference, script_state
 from hvdtrain.training.callbacks import Callbacks, CallbacksArgument
+from hvdtrain.training.model_input import ModelInput
 from hvdtrain.training.progress import format_values
 
 
@@ -38,7 +38,8 @@ def evaluate(
     """
     require_compiled(model, "evaluate")
     steps = debug_limits.steps("steps", steps)
-    feed = classify(x, y, sample_weight).feed(FeedOptions(batch_size), script_state.current().replays)
+    data = ModelInput(model, "evaluate").classify(x, y, sample_weight)
+    feed = data.feed(FeedOptions(batch_size), script_state.current().replays)
     callback_list = Callbacks(callbacks, model, verbose=verbose, epochs=1, steps=steps or feed.num_batches)
     logs = evaluate_feed(model, feed, steps, callback_list)
     if verbose:

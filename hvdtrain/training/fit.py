@@ -13,7 +13,6 @@ from hvdtrain.backend.variables import UNLISTED, MetricsOf, Unlisted
 from hvdtrain.data.counts import require_count
 from hvdtrain.data.feed import Feed
 from hvdtrain.data.feed_options import FeedOptions
-from hvdtrain.data.inputs import classify
 from hvdtrain.data.position import RunLength
 from hvdtrain.parallel import broadcast, keras_hooks
 from hvdtrain.parallel.batch import Batch
@@ -25,6 +24,7 @@ from hvdtrain.storage import callback_state
 from hvdtrain.training import debug_limits, script_state
 from hvdtrain.training.callbacks import Callbacks, CallbacksArgument, learning_rates
 from hvdtrain.training.evaluate import evaluate_feed
+from hvdtrain.training.model_input import ModelInput, report_override
 from hvdtrain.training.output import KEPT_CHECKPOINTS, Output
 from hvdtrain.training.run import Run
 
@@ -75,6 +75,7 @@ def fit(
     epochs, steps_per_epoch = debug_limits.epochs(epochs), debug_limits.steps("steps_per_epoch", steps_per_epoch)
     length = RunLength(epochs=epochs, steps_per_epoch=steps_per_epoch, group_size=model.steps_per_execution)
     output = Output(run_dir, checkpoint_every, keep_checkpoints, verbose, profile=profile)
+    classify = ModelInput(model, "fit").classify
     training_input, replays = classify(x, y, sample_weight), script_state.current().replays
     split = validation_split if validation_data is None else 0.0
     options = FeedOptions(
@@ -88,6 +89,7 @@ def fit(
     )
     feed, validation_feed = training_input.feed(options, replays), None
     if split or validation_data is not None:
+        report_override(model, "evaluate", "fit")
         held_out = training_input if split else classify(*keras.utils.unpack_x_y_sample_weight(validation_data))
         options = FeedOptions(validation_batch_size or batch_size, validation_split=split)
         validation_feed = held_out.feed(options, replays)

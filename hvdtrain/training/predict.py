@@ -12,7 +12,6 @@ from hvdtrain.backend.composites import AnyTensor
 from hvdtrain.backend.private import Logs
 from hvdtrain.backend.structures import Array, Nested
 from hvdtrain.data.feed_options import FeedOptions
-from hvdtrain.data.inputs import classify
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import keras_hooks, recurrent_state, replicas
 from hvdtrain.parallel.batch import Batch
@@ -21,6 +20,7 @@ from hvdtrain.step import model_step
 from hvdtrain.step.traced import Step
 from hvdtrain.training import debug_limits, inference, script_state
 from hvdtrain.training.callbacks import Callbacks, CallbacksArgument
+from hvdtrain.training.model_input import ModelInput
 
 
 def predict(
@@ -37,7 +37,7 @@ def predict(
     The arguments and the result are those of `keras.Model.predict`. `batch_size` is over all ranks.
     """
     steps = debug_limits.steps("steps", steps)
-    feed = classify(x).feed(FeedOptions(batch_size), script_state.current().replays)
+    feed = ModelInput(model, "predict").classify(x).feed(FeedOptions(batch_size), script_state.current().replays)
     callback_list = Callbacks(callbacks, model, verbose=verbose, epochs=1, steps=steps or feed.num_batches)
     step = model_step.cached(model, "predict", lambda: _step_of(model))
     batches = inference.batches(feed, steps, model.steps_per_execution)

@@ -1,0 +1,99 @@
+"""Random numbers that depend on a batch's key alone, for code that runs on whole batches outside the step."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.backend import hooks
+from hvdtrain.runtime.scoped import assigned
+
+Draw = Callable[..., tf.Tensor]
+
+
+class BatchDraws:
+    """Seeds each draw of `tf.random` and `keras.random` by the key and the draw's number. For one thread at a time.
+
+    Attributes:
+        has_drawn: Whether any block has made a draw, or traced one.
+    """
+
+    def __init__(self) -> None:
+        _install()
+        self.has_drawn = False
+        # The draws are counted as the code runs, so each pass of a loop gets a new seed.
+        with tf.device("/CPU:0"):
+            self._seed = tf.Variable([0, 0], trainable=False, dtype=tf.int64)
+
+    @contextlib.contextmanager
+    def keyed_by(self, key: tf.Tensor) -> Iterator[None]:
+        """Key this thread's draws by a scalar int64. The block may be traced, or run eagerly."""
+        self._seed.assign(tf.stack([key, 0]))
+        with assigned(_thread, draws=self):
+            yield
+
+    def next_seed(self) -> tf.Tensor:
+        self.has_drawn = True
+        return tf.convert_to_tensor(self._seed.assign_add([0, 1]))
+
+
+class _Thread(threading.local):
+    draws: BatchDraws | None = None
+
+
+_thread = _Thread()
+
+
+def _uniform(seed: tf.Tensor, shape: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.random.stateless_uniform(shape, seed, dtype=dtype)
+
+
+def _integers(seed: tf.Tensor, shape: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
+    return tf.random.stateless_uniform(shape, seed, low, high, dtype=low.dtype)
+
+
+def _normal(seed: tf.Tensor, shape: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.random.stateless_normal(shape, seed, dtype=dtype)
+
+
+def _truncated_normal(seed: tf.Tensor, shape: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.random.stateless_truncated_normal(shape, seed, dtype=dtype)
+
+
+def _shuffle(seed: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    return tf.random.experimental.stateless_shuffle(value, seed)
+
+
+_STATELESS: dict[str, Draw] = {
+    "random_uniform": _uniform,
+    "random_uniform_int": _integers,
+    "random_standard_normal": _normal,
+    "truncated_normal": _truncated_normal,
+    "random_shuffle": _shuffle,
+}
+
+
+def _draw(stateless: Draw, original: Draw, *args: Any, **kwargs: Any) -> tf.Tensor:
+    # The functions of `tf.random` pass only the seeds and the name by keyword.
+    if _thread.draws is None or not args:
+        return original(*args, **kwargs)
+    return stateless(_thread.draws.next_seed(), *args)
+
+
+def _next_seed(original: Draw, generator: keras.random.SeedGenerator, ordered: bool = True) -> tf.Tensor:
+    if _thread.draws is None:
+        return original(generator, ordered)
+    # Keras folds a seed into 31 bits, and some of its layers add to one.
+    return tf.random.stateless_uniform([2], _thread.draws.next_seed(), 0, 2**30, dtype=generator.state.dtype)
+
+
+@functools.cache
+def _install() -> None:
+    """The hooks stay, because threads that began and ended their blocks out of turn could not undo them."""
+    for name, hook in hooks.STATEFUL_DRAW.items():
+        hook.install(functools.partial(_draw, _STATELESS[name]))
+    hooks.PREPROCESSING_SEED.install(_next_seed)
