@@ -3,6 +3,8 @@
 A dataset stands for a dictionary of arrays and a column for one array, so either can be `x`, `y` or `sample_weight`.
 """
 
+import itertools
+import json
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -32,6 +34,18 @@ def is_streamed_dataset(x: object) -> bool:
     return _is_a(x, "IterableDataset")
 
 
+def is_batched(x: Any) -> bool:
+    """Whether a streamed dataset has a `batch` step. The library keeps one only as a `map` of a private function."""
+
+    def has_batch_step(step: Any) -> bool:
+        function = getattr(step, "function", None)
+        sources = [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", ())
+        name = getattr(getattr(function, "func", function), "__name__", "")
+        return name.startswith("_batch_") or any(map(has_batch_step, sources))
+
+    return has_batch_step(getattr(x, "_ex_iterable", None))
+
+
 def refuse_splits(x: Any) -> None:
     if _is_a(x, "DatasetDict", "IterableDatasetDict"):
         raise InputError(f"x holds the splits {', '.join(map(str, x))}; pass one of them")
@@ -57,7 +71,7 @@ class Rows:
 class ExampleStream(IterableStream):
     """Batches the examples of streamed datasets and columns. Columns of one dataset share one reading of it."""
 
-    passes_are_alike = True
+    has_state = passes_are_alike = True
 
     def __init__(self, x: Nested[object], batch_size: int, replays: DeferredReplays) -> None:
         self._structure, self._batch_size = x, batch_size
@@ -67,8 +81,22 @@ class ExampleStream(IterableStream):
         super().__init__(self._datasets.values(), None, replays)
 
     def _iterate(self, request: ReadRequest, number: int) -> Iterator[HostBatch]:
+        """A pass keeps the order of the epoch in which it began, so a resumed one must begin in that epoch again."""
+        now = [dataset.epoch for dataset in self._datasets.values()]
+        state = request.iterator_state or json.dumps(now)
         readings = zip(*(dataset.iter(self._batch_size) for dataset in self._datasets.values()), strict=True)
-        return nonempty(self._batch(dict(zip(self._datasets, tables, strict=True))) for tables in readings)
+        if is_resumed := state != json.dumps(now):
+            self._set_epochs(json.loads(state))
+        # A dataset looks at its epoch as it reads the first batch.
+        first = list(itertools.islice(readings, 1))
+        if is_resumed:
+            self._set_epochs(now)
+        tables = (dict(zip(self._datasets, each, strict=True)) for each in itertools.chain(first, readings))
+        return (batch._replace(iterator_state=state) for batch in nonempty(map(self._batch, tables)))
+
+    def _set_epochs(self, epochs: list[int]) -> None:
+        for dataset, epoch in zip(self._datasets.values(), epochs, strict=False):
+            dataset.set_epoch(epoch)
 
     def _batch(self, tables: Mapping[int, object]) -> Nested[object]:
         def values(x: Any) -> Any:

@@ -54,24 +54,29 @@ class Batches:
 
 
 @dataclass(frozen=True)
-class Either:
-    """A dataset whose type does not tell whether its elements are examples or batches.
+class Unbatched:
+    """A dataset with no `batch` step. Its elements are taken as examples, with a warning if they could be batches.
 
-    They are examples if the call asks for anything that only examples allow, or if the first cannot be a batch.
+    Attributes:
+        as_batches: What the user can pass if they are.
     """
 
     first: Callable[[], object]
     as_examples: Examples | Batches
-    if_unclear: Callable[[], Examples | Batches]
+    as_batches: str
 
     def feed(self, options: FeedOptions, replays: DeferredReplays) -> Feed:
         needs_examples = options.batch_size or options.sampler or options.validation_split
-        is_unclear = not needs_examples and could_be_batch(self.first())
-        return (self.if_unclear() if is_unclear else self.as_examples).feed(options, replays)
+        if not needs_examples and could_be_batch(self.first()):
+            notices.warn_once(
+                "the dataset has no batch step, so its elements are taken as single examples; give batch_size if "
+                f"they are, and pass {self.as_batches} if they are batches"
+            )
+        return self.as_examples.feed(options, replays)
 
 
 # Every rank must call `feed`.
-Input = Examples | Batches | Either
+Input = Examples | Batches | Unbatched
 
 
 def classify(x: Any, y: object = None, sample_weight: object = None, *, pack: bool = True) -> Input:
@@ -112,23 +117,18 @@ def _of_arrays(data: Any) -> Input:
     )
     if not hugging_face.is_streamed_dataset(data):
         return batched
-    return Either(lambda: next(iter(data), None), batched, lambda: Batches(functools.partial(_stream_of, data)))
+    if hugging_face.is_batched(data):
+        return Batches(functools.partial(_stream_of, data))
+    return Unbatched(lambda: next(iter(data), None), batched, "iter(dataset)")
 
 
 def _of_grain_map(x: Any) -> Input:
     """Keras takes the elements of a `MapDataset` as batches. One that is not batched is a source."""
     if grain_stream.is_batched(x):
         return Batches(functools.partial(_stream_of, x))
-    source = Examples(lambda _: ExampleSource(x))
-
-    def with_warning() -> Examples:
-        notices.warn_once(
-            "the MapDataset has no batch step, so its elements are taken as single examples; give batch_size if "
-            "they are, and pass dataset.to_iter_dataset() if they are batches"
-        )
-        return source
-
-    return Either(lambda: x[0] if len(x) else None, source, with_warning)
+    return Unbatched(
+        lambda: x[0] if len(x) else None, Examples(lambda _: ExampleSource(x)), "dataset.to_iter_dataset()"
+    )
 
 
 def _shard_of(x: Callable[[World], Iterable[object]], options: FeedOptions, replays: DeferredReplays) -> BatchStream:

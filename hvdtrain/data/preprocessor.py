@@ -14,29 +14,32 @@ from hvdtrain.parallel.batch_draws import BatchDraws
 from hvdtrain.runtime import notices
 
 _ALREADY_PREPROCESSED = "set its preprocessor to None if the data is already preprocessed"
+# Training and validation data are preprocessed on two threads, by the same layers.
+_LAYERS = threading.Lock()
 
 
 class Preprocessor:
-    """The `preprocess_samples` of a KerasHub task. Any thread may call it.
+    """The `preprocess_samples` of a KerasHub task, for one input. Any thread may call it.
 
     It runs as a graph, as in KerasHub's `tf.data` pipeline, and so leaves Python's lock to the training thread. Code
     that cannot be traced runs as in KerasHub's Grain pipeline: eagerly, on NumPy arrays and lists of strings.
     """
 
     def __init__(self, task: keras.Model) -> None:
-        self._task, self._draws, self._lock = task, BatchDraws(), threading.Lock()
+        self._task, self._draws = task, BatchDraws()
         self._graphs: list[tuple[Nested[tf.TypeSpec], tf.types.experimental.ConcreteFunction]] = []
-        self._is_eager = self._is_skipped = False
+        self._is_eager = self._is_skipped = self._has_worked = False
 
     def __call__(self, data: Nested[tf.Tensor], key: int) -> Nested[tf.Tensor]:
         """The batch as the model takes it. `key` decides all random draws."""
-        with self._lock, tf.device("/CPU:0"):
+        with _LAYERS, tf.device("/CPU:0"):
             if self._is_skipped:
                 return data
             seed = tf.constant(key, tf.int64)
-            if not self._is_eager and (graph := self._graph_for(data)):
-                return graph(data, seed)
-            return self._eagerly(data, seed)
+            graph = None if self._is_eager else self._graph_for(data)
+            outputs = graph(data, seed) if graph else self._eagerly(data, seed)
+            self._has_worked = True
+            return outputs
 
     def may_depend_on_batch(self) -> bool:
         """Whether the first trace leaves open that an example's result depends on its place or on other examples.
@@ -77,13 +80,16 @@ class Preprocessor:
         try:
             outputs = self._apply(data, key)
         except Exception as error:
-            if not self._fits_the_model(data):
+            if self._has_worked or not self._fits_the_model(data):
                 found = structures.apply(lambda leaf: f"{leaf.dtype.name} {leaf.shape}", data)
                 raise InputError(
                     f"the preprocessor of {self._task.name} fails on a batch of {found}; pass the data that its "
                     f"own fit takes, or {_ALREADY_PREPROCESSED}. It raised {type(error).__name__}: {error}"
                 ) from error
-            notices.warn_once(f"the preprocessor of {self._task.name} is left out; {_ALREADY_PREPROCESSED}")
+            notices.warn_once(
+                f"the preprocessor of {self._task.name} is left out; {_ALREADY_PREPROCESSED}. The data has the form "
+                f"of the model's input, and the preprocessor raised {type(error).__name__} on it"
+            )
             self._is_skipped = True
             return data
         return _as_tensors(outputs)

@@ -10,6 +10,7 @@ from hvdtrain.backend import composites, structures
 from hvdtrain.backend.structures import Array, Nested
 from hvdtrain.data import arrays, hugging_face
 from hvdtrain.errors import InputError
+from hvdtrain.runtime import differences
 from hvdtrain.runtime.threads import DaemonPool
 
 # Returns the random generator for the example in a given row of the batch that is being loaded.
@@ -49,7 +50,14 @@ class ArraySource:
 
     def fingerprint(self) -> int:
         spread = np.linspace(0, len(self) - 1, min(len(self), _FINGERPRINT_ROWS)).astype(np.int64)
-        return structures.fingerprint(self.load(spread, None))
+        found = structures.fingerprint(self.load(spread, None))
+        if self.uniform_shapes or found == structures.fingerprint(self.load(spread, None)):
+            return found
+        differences.report(
+            "the dataset's transform gives two results for the same rows, so the result depends on the number of ranks "
+            "and on resuming; move what is random into the model, or into the augment method of a source"
+        )
+        return 0
 
 
 def _with_shape(leaf: object) -> object:

@@ -60,6 +60,13 @@ def _with_lists_of_strings(batch: object) -> object:
     """PyTorch collates the strings of examples that are tuples into a tuple."""
     if isinstance(batch, dict):
         return {key: _with_lists_of_strings(part) for key, part in batch.items()}
-    if isinstance(batch, tuple) and batch and isinstance(batch[0], str | bytes):
-        return list(batch)
-    return list(map(_with_lists_of_strings, batch)) if isinstance(batch, list) else batch
+    if _is_tuple_of_strings(batch):
+        return list(batch)  # type: ignore[call-overload]
+    if not isinstance(batch, list):
+        return batch
+    # A list of those lists would be read as one array.
+    return (tuple if any(map(_is_tuple_of_strings, batch)) else list)(map(_with_lists_of_strings, batch))
+
+
+def _is_tuple_of_strings(part: object) -> bool:
+    return isinstance(part, tuple) and bool(part) and isinstance(part[0], str | bytes)

@@ -1,11 +1,13 @@
 """Running a step under XLA for as long as XLA can compile it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import tensorflow as tf
 
+from hvdtrain.backend import composites
+from hvdtrain.backend.composites import AnyTensor
 from hvdtrain.backend.xla import Request
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import static_shapes
@@ -34,6 +36,19 @@ class Compilation:
         self.enabled, self._request, self._retrace = enabled, request, retrace
         self._keys: set[int] = set()
 
+    def consider(self, tensors: Sequence[AnyTensor]) -> None:
+        """Under "auto", leave XLA out for a batch that it cannot take, or would compile again for at every step."""
+        if not self.enabled or self._request != "auto":
+            return
+        if any(tensor.dtype == tf.string for tensor in tensors):
+            obstacle = "its batches hold strings"
+        elif any(map(composites.is_composite, tensors)):
+            obstacle = "its batches are ragged or sparse, so each would need a program"
+        else:
+            return
+        self._give_up()
+        self._warn(obstacle)
+
     def run(self, step: Callable[[], T]) -> T:
         """A program that fails to compile has changed nothing, so the step can then be taken without XLA."""
         if not self.enabled:
@@ -48,7 +63,11 @@ class Compilation:
                 with static_shapes.recording_keys(self._keys):
                     return step()
             except tf.errors.OpError as error:
-                if isinstance(error, tf.errors.ResourceExhaustedError) or _WHILE_RUNNING in error.message:
+                if (
+                    not self.enabled
+                    or isinstance(error, tf.errors.ResourceExhaustedError)
+                    or _WHILE_RUNNING in error.message
+                ):
                     raise
                 obstacle = _obstacle(error.message)
                 # If one of our operations is the obstacle, plain Keras would compile this step, so it is no error.
@@ -56,12 +75,18 @@ class Compilation:
                     raise InputError(
                         f'XLA cannot compile the step: {obstacle}; mend that, or set jit_compile to "auto" or False'
                     ) from None
-        self.enabled = False
-        self._retrace()
+        self._give_up()
         # If the step has a fault of its own, this raises, and the user gets no misleading warning about XLA.
         result = step()
-        notices.warn_once(f"the step runs without XLA, which cannot compile it: {obstacle}", about=self)
+        self._warn(obstacle)
         return result
+
+    def _give_up(self) -> None:
+        self.enabled = False
+        self._retrace()
+
+    def _warn(self, obstacle: str) -> None:
+        notices.warn_once(f"the step runs without XLA, which cannot compile it: {obstacle}", about=self)
 
 
 def _obstacle(message: str) -> str:

@@ -85,6 +85,7 @@ class ModelStep:
         return self._step.optimizers
 
     def several(self, batches: list[Batch]) -> list[Outcome]:
+        # Ranks whose shapes differ cut the batches into other runs, so the check must come before the cut.
         with self._check.before(batches[0]):
             return self._step.several(batches)
 

@@ -127,7 +127,10 @@ class Step:
             return self._compilation.run(run)
 
     def several(self, batches: Sequence[Batch]) -> list[Outcome]:
-        """A step on each of `batches`, which are `alike`, in one call where that can be done."""
+        """A step on each of `batches`. Neighbours with the same shapes share one call where that can be done."""
+        return [outcome for run in _runs(batches) for outcome in self._in_one_call(run)]
+
+    def _in_one_call(self, batches: Sequence[Batch]) -> list[Outcome]:
         if len(batches) == 1:
             return [self(batches[0])]
         first = [] if _form_of(batches[0]) in self._served else [self(batches[0])]
@@ -176,7 +179,7 @@ class Step:
 
     def trace(self, batch: Batch) -> Graph:
         """The graph for batches like this one. Tracing builds the variables, and changes none."""
-        tensors = structures.leaves(batch.data)
+        self._compilation.consider(tensors := structures.leaves(batch.data))
         kinds = structures.apply(composites.kind_of, batch.data)
         is_single = batch.count <= 1
         specs, graph = self._traces.get(self._key(kinds, is_single), ([], None))
@@ -243,8 +246,8 @@ def _compares_with_labels(metric: keras.Metric | None) -> bool:
     return type(metric).__module__.startswith("keras.") and type(metric) not in (keras.metrics.Mean, keras.metrics.Sum)
 
 
-def alike(batches: Sequence[Batch]) -> list[list[Batch]]:
-    """The runs of consecutive batches with the same shapes, which `Step.several` takes."""
+def _runs(batches: Sequence[Batch]) -> list[list[Batch]]:
+    """The runs of consecutive batches with the same shapes."""
     if len(batches) == 1:
         return [list(batches)]
     return [

@@ -13,7 +13,6 @@ from hvdtrain.parallel import replicas
 from hvdtrain.parallel.batch import Batch
 from hvdtrain.runtime import notices
 from hvdtrain.step.model_step import ModelStep, require_compiled
-from hvdtrain.step.traced import alike
 from hvdtrain.training import debug_limits, inference, script_state
 from hvdtrain.training.callbacks import Callbacks, CallbacksArgument
 from hvdtrain.training.model_input import ModelInput
@@ -66,7 +65,7 @@ def evaluate_feed(
     batches = itertools.chain([first], batches)
 
     def run_group(group: list[Batch]) -> Logs:
-        return [outcome for run in alike(group) for outcome in step.several(run)][-1].running
+        return step.several(group)[-1].running
 
     logs = inference.run(model, "test", batches, callbacks, run_group, feed, steps)
     logs = private.pythonify_logs(private.metrics_or_logs(model, logs))

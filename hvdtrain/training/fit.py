@@ -19,7 +19,6 @@ from hvdtrain.parallel.batch import Batch
 from hvdtrain.parallel.optimizer import DistributedOptimizer
 from hvdtrain.runtime import control, supervision, world
 from hvdtrain.step.model_step import ModelStep, require_compiled
-from hvdtrain.step.traced import alike
 from hvdtrain.storage import callback_state
 from hvdtrain.training import debug_limits, script_state
 from hvdtrain.training.callbacks import Callbacks, CallbacksArgument, learning_rates
@@ -155,7 +154,7 @@ class _Fit:
             first = taken - taken % size
             if not is_inside_group:
                 callbacks.before_batch("train", first)
-            logs = [self._train_on(batches) for batches in alike(part)][-1]
+            logs = self._train_on(part)
             if is_inside_group := not last.ends_epoch and taken + len(part) < first + size:
                 continue
             callbacks.after_batch("train", first + size - 1, logs)
@@ -169,7 +168,7 @@ class _Fit:
         return self._history
 
     def _train_on(self, batches: list[Batch]) -> Logs:
-        """Train on batches of the same shapes, and return the logs after the last."""
+        """Returns the logs after the last batch."""
         examples = sum(batch.count for batch in batches)
         with self._run.statistics.step_on(examples), self._run.stragglers.stepping(len(batches)):
             outcomes = self._step.several(batches)

@@ -22,12 +22,12 @@ class ModelInput:
 
     def __init__(self, model: keras.Model, method: Method) -> None:
         report_override(model, method, method)
-        self._preprocessor = Preprocessor(model) if _preprocesses(model) else None
+        self._model = model
 
     def classify(self, x: object, y: object = None, sample_weight: object = None) -> Input | Preprocessed:
-        if self._preprocessor is None:
+        if not _preprocesses(self._model):
             return classify(x, y, sample_weight)
-        return Preprocessed(classify(*map(_as_keras_hub_reads, (x, y, sample_weight))), self._preprocessor)
+        return Preprocessed(classify(*map(_as_keras_hub_reads, (x, y, sample_weight))), Preprocessor(self._model))
 
 
 def report_override(model: keras.Model, method: Method, caller: Method) -> None:

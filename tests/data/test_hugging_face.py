@@ -81,6 +81,64 @@ def test_streamed_dataset_without_batch_size_keeps_any_batches_that_it_has(ranks
     assert ranks.run(run) == rows
 
 
+@on(2)
+def test_streamed_vectors_are_not_taken_for_batches(ranks):
+    reply = ranks.observe(lambda world: read(world, table(streamed=True, tokens=[[1, 2, 3], [4, 5, 6]]))[0]["tokens"])
+    assert reply.values == [[[1, 2, 3]], [[4, 5, 6]]]
+    (warning,) = reply.warnings
+    assert "has no batch step" in warning
+
+
+@on(2)
+def test_random_transform_is_named_as_the_cause(ranks):
+    def run(world):
+        rng = np.random.default_rng(world.rank)
+        read(world, table().with_transform(lambda rows: {"x": rng.normal(size=len(rows["x"]))}))
+
+    (warning,) = ranks.observe(run).warnings
+    assert "transform gives two results for the same rows" in warning
+
+
+@on(2)
+def test_ranks_whose_shapes_change_at_other_steps_take_groups_of_steps_together(ranks):
+    class Sum(keras.layers.Layer):
+        def call(self, x):
+            return keras.ops.sum(x, 1, keepdims=True)
+
+    rows = [[0.1] * length for batch in range(8) for length in (3, 3, 2 + 2 * (batch % 2), 1)]
+    targets = np.arange(32.0)[:, None] % 3
+
+    def pad(rows):
+        return keras.utils.pad_sequences(rows, dtype="float32")
+
+    def train(fit, x):
+        dense = keras.layers.Dense(1, kernel_initializer="ones")
+        model = compiled(keras.Sequential([keras.Input((None,)), Sum(), dense]), steps_per_execution=4)
+        fit(model, x, targets, batch_size=4, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    def on_rank(world):
+        hvdtrain.init(self_check=True)
+        return train(hvdtrain.fit, table(x=rows).with_transform(lambda some: {"x": pad(some["x"])})["x"])
+
+    assert_all_close(ranks.run(on_rank), train(keras.Model.fit, pad(rows)))
+
+
+@on(2)
+def test_pass_that_spans_epochs_resumes_in_the_order_with_which_it_began(ranks, tmp_path):
+    def fit(world, folder, epochs):
+        dataset, model = table(streamed=True).shuffle(seed=1, buffer_size=16), network()
+        reorder = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: dataset.set_epoch(epoch))
+        options = {"batch_size": 2, "steps_per_epoch": 3, "epochs": epochs, "callbacks": [reorder], "verbose": 0}
+        hvdtrain.fit(model, dataset["x"], dataset["y"], run_dir=folder, **options)
+        return model.get_weights()
+
+    ranks.run(fit, tmp_path / "cut", 2)
+    reply = ranks.observe(fit, tmp_path / "cut", 3)
+    assert_all_close(reply.values, ranks.run(fit, tmp_path / "whole", 3)[0])
+    assert reply.warnings == []
+
+
 @pytest.mark.long
 @on(2)
 def test_weights_and_validation_mean_what_they_do_in_keras(ranks):

@@ -107,3 +107,14 @@ def test_strings_and_bfloat16_reach_a_loop(ranks):
         return [part.numpy().tolist() for batch in loop for part in batch.data]
 
     assert ranks.run(read) == [[[b"a"], [1.0]], [[b"bc"], [2.0]]]
+
+
+@on(2)
+def test_pairs_of_strings_stay_pairs(ranks):
+    def read(world):
+        loader = torch.utils.data.DataLoader([("a", "A"), ("b", "B"), ("c", "C")], 3)
+        loop = hvdtrain.Loop(loader, state={}, epochs=1, verbose=0)
+        loop.step(lambda batch: None, eager=True)
+        return [part.numpy().tolist() for batch in loop for part in batch.data]
+
+    assert ranks.run(read) == [[[b"a", b"b"], [b"A", b"B"]], [[b"c"], [b"C"]]]

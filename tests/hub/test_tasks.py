@@ -214,6 +214,18 @@ def test_data_that_is_already_tokenised_is_taken_with_a_warning(ranks):
     assert "is left out; set its preprocessor to None" in warning
 
 
+@pytest.mark.long
+@on(2)
+def test_tokenised_validation_data_leaves_the_training_text_preprocessed(ranks):
+    def train(world, tokenised):
+        task = compiled(hub_tasks.classifier())
+        held_out = task.preprocessor(sentences()) if tokenised else sentences()
+        options = {"validation_data": (held_out, labels()), "shuffle": False, "verbose": 0}
+        return hvdtrain.fit(task, sentences(), labels(), epochs=2, **options).history
+
+    assert_all_close(ranks.run(train, True), ranks.run(train, False)[0])
+
+
 @on(2)
 def test_data_that_the_preprocessor_cannot_take_gets_one_message(ranks):
     error = ranks.error(lambda world: hvdtrain.predict(around(word_lengths), np.zeros((4, 2), "float32")))

@@ -115,6 +115,23 @@ def test_auto_falls_back_with_one_warning_for_each_step_that_names_the_operation
 
 
 @on(2)
+@pytest.mark.parametrize("kind", ["ragged", "strings"])
+def test_auto_leaves_xla_out_for_ragged_batches_and_strings(ranks, kind):
+    def total(world):
+        data = (tf.ragged.constant([[1.0], [2.0, 3.0]]),) if kind == "ragged" else (np.array([1.0, 5.0]), ["a", "b"])
+        with as_on_a_gpu():
+            loop = hvdtrain.Loop(data, state={}, epochs=1, shuffle=False, verbose=0)
+            step = loop.step(lambda batch: {"total": hvdtrain.global_sum(tf.reduce_sum(batch.data[0]))})
+            return [float(step(batch)["total"]) for batch in loop]
+
+    reply = ranks.observe(total)
+    assert reply.values == [[6.0], [6.0]]
+    (warning,) = reply.warnings
+    assert warning.startswith("the step runs without XLA")
+    assert kind in warning
+
+
+@on(2)
 @pytest.mark.parametrize("how", [with_ours, with_keras], ids=lambda how: how.__name__)
 def test_true_is_an_error_that_names_the_operation(ranks, how):
     error = ranks.error(trained, how, Uncompilable, jit_compile=True)
