@@ -57,7 +57,9 @@ def test_model_that_lora_has_tuned_loads_and_generates_in_plain_keras_hub(ranks,
     changed = [
         new.path for new, old in zip(model.weights, before.weights, strict=True) if (new.numpy() != old.numpy()).any()
     ]
-    assert [path.split("/")[-2:] for path in changed] == [["query", "kernel"], ["value", "kernel"]]
+    # KerasHub's LoRA also trains the biases of the layers that it adapts.
+    adapted = [[layer, weight] for layer in ("query", "value") for weight in ("kernel", "bias")]
+    assert [path.split("/")[-2:] for path in changed] == adapted
 
 
 @pytest.mark.parametrize(
