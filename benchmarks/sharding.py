@@ -4,6 +4,7 @@ It measures each rank's memory, the time of a step, and how long training waits 
 """
 
 import argparse
+import ctypes
 import gc
 import math
 import tempfile
@@ -48,6 +49,8 @@ def weights() -> list[keras.Variable]:
 def memory_in_use() -> int:
     gc.collect()
     if world.device == "/CPU:0":
+        # Otherwise glibc keeps some of what has been freed, for later use.
+        ctypes.CDLL(None).malloc_trim(0)
         return psutil.Process().memory_info().rss
     return int(tf.config.experimental.get_memory_info("GPU:0")["current"])
 

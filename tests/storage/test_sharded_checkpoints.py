@@ -175,11 +175,11 @@ def test_no_rank_holds_the_whole_state_to_write_or_to_read_it(ranks, tmp_path):
 @pytest.mark.long
 @on(2)
 def test_3_gb_of_state_are_broadcast_saved_and_resumed(ranks, tmp_path):
-    """One variable alone is over 2 GiB."""
+    """One variable alone is over 2 GiB. The two ranks need 16 GB, so each run gets new ones."""
     for steps in (1, 2):
         for ends, _ in ranks.run(large_run, tmp_path, steps, [2**25] * 3, frozen=2**29 + 2**20):
             assert ends == pytest.approx([3, 3] + [1 - steps / 8] * 4, abs=1e-5)
+        ranks.stop()
     for path in tmp_path.glob("checkpoints/*"):
         assert path.stat().st_size > 3 * 2**30
         path.unlink()
-    ranks.stop()
