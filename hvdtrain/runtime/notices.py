@@ -1,11 +1,16 @@
 """Messages that a job prints once, not once a rank."""
 
 import contextlib
+import functools
 import warnings
 import weakref
+from collections.abc import Callable
 
 from hvdtrain.runtime import world
 from hvdtrain.runtime.scoped import assigned
+
+# What a filter of warnings gives as the module.
+_ORIGIN = "hvdtrain"
 
 
 def _is_chief() -> bool:
@@ -20,8 +25,13 @@ def warn(message: str) -> None:
 
 def warn_here(message: str) -> None:
     """Warn on this rank, about something that the chief cannot know."""
-    # Python finds no file of this name, so it quotes no source line, and the warning stays one line.
-    warnings.warn_explicit(message, UserWarning, "hvdtrain", 0, module="hvdtrain")
+    with assigned(warnings, formatwarning=functools.partial(_formatted, warnings.formatwarning)):
+        warnings.warn_explicit(message, UserWarning, _ORIGIN, 0, module=_ORIGIN)
+
+
+def _formatted(usual: Callable[..., str], message: object, category: type, filename: str, *more: object) -> str:
+    """Another thread may warn meanwhile, and keeps the usual form."""
+    return f"hvdtrain: warning: {message}\n" if filename == _ORIGIN else usual(message, category, filename, *more)
 
 
 def say(message: str) -> None:

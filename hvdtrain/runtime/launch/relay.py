@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import IO
 
 from hvdtrain.runtime.supervision import EVENT_START, Event
+from hvdtrain.runtime.tf_startup import startup_noise
 
 _KEPT_BYTES = 2**16
 _TICK_SECONDS = 0.05
@@ -34,7 +35,7 @@ class Relay:
     def _copy(self, source: IO[bytes]) -> None:
         with source:
             while chunk := os.read(source.fileno(), _KEPT_BYTES):
-                self._show(self._without_events(chunk))
+                self._show(startup_noise.removed(self._without_events(chunk)))
         self._show(self._held)
 
     def _without_events(self, chunk: bytes) -> bytes:

@@ -10,18 +10,21 @@ from collections.abc import Iterator
 from hvdtrain.runtime import environment
 
 _STARTUP_MESSAGE = re.compile(
-    rb"WARNING: All log messages before absl|I\d{4} |To enable the following instructions"
+    rb"^(WARNING: All log messages before absl.*|I\d{4} .*\.cc:\d+\] .*|To enable the following instructions.*"
     # What the CUDA build says on a machine that has no GPU.
-    rb"|.*failed call to cuInit|=== Source Location Trace|.*/cuda_status\.cc|\s*$"
+    rb"|E\d{4} .*failed call to cuInit.*(\n=== Source Location Trace.*\n.*/cuda_status\.cc.*\n?)?)\n",
+    re.MULTILINE,
 )
+
+
+def removed(output: bytes) -> bytes:
+    """TensorFlow's C++ writes these messages before its logging is configured, so no setting turns them off."""
+    return output if environment.wants_startup_log() else _STARTUP_MESSAGE.sub(b"", output)
 
 
 @contextlib.contextmanager
 def filtered(*, show: bool) -> Iterator[None]:
-    """Capture standard error. If `show`, or after an error, print it without TensorFlow's start-up messages.
-
-    TensorFlow's C++ writes those messages before its logging is configured, so no setting turns them off.
-    """
+    """Capture standard error. If `show`, or after an error, print it without TensorFlow's start-up messages."""
     if environment.wants_startup_log():
         yield
         return
@@ -40,4 +43,4 @@ def filtered(*, show: bool) -> Iterator[None]:
             os.close(original)
             captured.seek(0)
             if show:
-                os.write(2, b"".join(line for line in captured if not _STARTUP_MESSAGE.match(line)))
+                os.write(2, removed(captured.read()))
