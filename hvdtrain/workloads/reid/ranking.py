@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
-# A block of distances, or of the gallery in float64, has at most this many numbers.
+# A block of distances has at most this many numbers.
 _BLOCK = 2**23
+# So many numbers of the gallery, and their differences from a query, stay in the processor's cache.
+_CACHED = 2**15
 NEAREST = 10
 
 
@@ -24,12 +25,19 @@ class QueryResult:
 
 def distances(queries: np.ndarray, gallery: np.ndarray, metric: str, batch_size: int) -> Iterator[np.ndarray]:
     """Yields each query's distances, as float64 of shape (gallery,)."""
-    rows, columns = max(min(batch_size, _BLOCK // len(gallery)), 1), max(_BLOCK // gallery.shape[1], 1)
+    rows, columns = max(min(batch_size, _BLOCK // len(gallery)), 1), max(_CACHED // gallery.shape[1], 1)
     for start in range(0, len(queries), rows):
-        block = queries[start : start + rows]
-        yield from np.hstack(
-            [cdist(block, gallery[at : at + columns], metric) for at in range(0, len(gallery), columns)]
-        )
+        block = queries[start : start + rows].astype(np.float64)
+        parts = (gallery[at : at + columns].astype(np.float64) for at in range(0, len(gallery), columns))
+        yield from np.hstack([[_lengths(part - query, metric) for query in block] for part in parts])
+
+
+def _lengths(differences: np.ndarray, metric: str) -> np.ndarray:
+    """Differences keep equal images exactly tied, which a product of the two matrices would not."""
+    if metric == "cityblock":
+        return np.abs(differences, out=differences).sum(1)
+    squares = np.einsum("ij,ij->i", differences, differences)
+    return squares if metric == "sqeuclidean" else np.sqrt(squares)
 
 
 def rank_queries(
