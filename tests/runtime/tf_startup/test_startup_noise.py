@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.harness import processes
 
 SCRIPT = """
@@ -35,8 +37,14 @@ def test_script_that_imports_keras_first_prints_only_its_own_lines(tmp_path):
     ]
 
 
-def test_messages_show_if_the_user_asks_for_them():
-    line = "I0000 00:00:1.0 1 port.cc:153] oneDNN custom operations are on."
+@pytest.mark.parametrize(
+    "line",
+    [
+        "I0000 00:00:1.0 1 port.cc:153] oneDNN custom operations are on.",
+        "E0000 00:00:1.0 1 util.cc:131] oneDNN supports DT_INT64 only on platforms with AVX-512.",
+    ],
+)
+def test_messages_show_only_if_the_user_asks_for_them(line):
     command = [*processes.HVDTRAIN, "run", "-np", 1, "sh", "-c", f"echo '{line}' >&2"]
     assert processes.succeed(command).stderr == ""
     assert processes.succeed(command, TF_CPP_MIN_LOG_LEVEL=0).stderr == f"{line}\n"
