@@ -62,6 +62,14 @@ PROMISES = {
         "step/test_compiled_step.py::test_auto_compiles_where_keras_would",
         "step/test_compiled_step.py::test_ragged_last_batch_costs_one_more_program_and_a_second_run_compiles_none",
     ],
+    "fit takes what Keras takes": [
+        "data/test_hugging_face.py::test_columns_give_the_one_process_result",
+        "hub/test_tasks.py::test_task_gives_the_result_of_its_own_methods",
+    ],
+    "a rank holds only its share of a sharded optimizer": [
+        "parallel/sharding/test_sharded_optimizer.py::test_result_is_that_of_plain_keras",
+        "storage/test_sharded_checkpoints.py::test_no_rank_holds_the_whole_state_to_write_or_to_read_it",
+    ],
     "set-up builds Horovod once": ["runtime/horovod/test_builder.py::test_second_setup_builds_nothing"],
     "GPUs need no CUDA toolkit": [
         "runtime/horovod/test_nccl_build.py::test_build_needs_no_toolkit_and_has_no_undefined_symbol",
