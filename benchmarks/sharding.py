@@ -4,7 +4,6 @@ It measures each rank's memory, the time of a step, and how long training waits 
 """
 
 import argparse
-import ctypes
 import gc
 import math
 import tempfile
@@ -46,27 +45,25 @@ def weights() -> list[keras.Variable]:
     return [keras.Variable(keras.initializers.Constant(0.5), shape) for shape in SHAPES]
 
 
-def memory_in_use() -> int:
+def memory_in_use() -> np.ndarray:
+    """What TensorFlow's allocator has handed out, and what the process holds, which includes the allocator's spare."""
     gc.collect()
-    if world.device == "/CPU:0":
-        # Otherwise glibc keeps some of what has been freed, for later use.
-        ctypes.CDLL(None).malloc_trim(0)
-        return psutil.Process().memory_info().rss
-    return int(tf.config.experimental.get_memory_info("GPU:0")["current"])
+    allocated = tf.config.experimental.get_memory_info("CPU:0" if world.device == "/CPU:0" else "GPU:0")["current"]
+    return np.array([allocated, psutil.Process().memory_info().rss])
 
 
 def measure_memory() -> None:
     """Nothing is freed in between, so that one optimizer cannot reuse the memory of another."""
     variables, kept = weights(), []
     for kind in (keras.optimizers.AdamW, keras.optimizers.Lamb):
-        held, grown = {}, {}
+        held, allocated, grown = {}, {}, {}
         for shard in (True, False):
             before, optimizer = memory_in_use(), hvdtrain.DistributedOptimizer(kind(), shard=shard)
             optimizer.build(variables)
             kept.append(optimizer)
             held[shard] = largest(sum(4 * math.prod(variable.shape) for variable in optimizer.variables))
-            grown[shard] = largest(memory_in_use() - before)
-        for what, found in {"variables": held, "memory of the process": grown}.items():
+            allocated[shard], grown[shard] = map(largest, memory_in_use() - before)
+        for what, found in {"variables": held, "allocated": allocated, "memory of the process": grown}.items():
             say(
                 f"{kind.__name__}, {what}: {found[True] / 2**20:.0f} of {found[False] / 2**20:.0f} MiB on the fullest "
                 f"rank, which is {found[True] / found[False] * world.size:.3f}/{world.size}"
