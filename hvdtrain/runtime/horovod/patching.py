@@ -22,7 +22,7 @@ from hvdtrain.runtime.horovod.download import VERSION
 
 # A build records this, and is refused once it differs. Raise it with every change to the code in `patches/`,
 # `kernels/` or `nccl/`; a test fails until you do.
-REVISION = "6.2"
+REVISION = "6.3"
 
 # The benchmarks' baseline: as close to the published Horovod as still builds.
 STOCK = ("1-to-build", "2-bug-fixes")

@@ -16,6 +16,7 @@ PATCHES = patching.files(patching.WITH_NCCL)
 DIGESTS = {
     "6.1": "0c63a079980a2b38",
     "6.2": "dc7c494ebed89e4c",
+    "6.3": "4bf7303ab727be3a",
 }
 
 

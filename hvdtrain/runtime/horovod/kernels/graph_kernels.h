@@ -116,6 +116,42 @@ HVDTRAIN_START("HvdtrainAllgather", HorovodAllgatherOp, false);
 HVDTRAIN_START("HvdtrainReducescatter", HorovodReducescatterOp, false);
 HVDTRAIN_START("HvdtrainBroadcast", HorovodBroadcastOp, true);
 
+// These two are Horovod's operations as they are, but stateful and with tokens. HvdtrainAwait makes the next token.
+REGISTER_OP("HvdtrainAlltoall")
+    .Attr("T: {uint8, int8, int32, int64, bfloat16, half, float, double}")
+    .Attr("N: int")
+    .Attr("label: string")
+    .Attr("ignore_name_scope: bool = false")
+    .Attr("process_set_id: int = 0")
+    .Input("tensor: T")
+    .Input("splits: int32")
+    .Input("after: N * int64")
+    .Output("received: T")
+    .Output("received_splits: int32")
+    .SetIsStateful()
+    .SetShapeFn([](InferenceContext* shapes) {
+      auto received = shapes->input(0);
+      TF_RETURN_IF_ERROR(shapes->ReplaceDim(received, 0, shapes->UnknownDim(), &received));
+      shapes->set_output(0, received);
+      shapes->set_output(1, shapes->input(1));
+      return absl::OkStatus();
+    });
+REGISTER_KERNEL_BUILDER(Name("HvdtrainAlltoall").Device(DEVICE_CPU), HorovodAlltoallOp);
+
+REGISTER_OP("HvdtrainJoin")
+    .Attr("N: int")
+    .Input("after: N * int64")
+    .Output("last_rank: int32")
+    .SetIsStateful()
+    .SetShapeFn(shape_inference::ScalarShape);
+REGISTER_KERNEL_BUILDER(Name("HvdtrainJoin").Device(DEVICE_CPU), HorovodJoinOp);
+
+#if HAVE_NCCL
+REGISTER_KERNEL_BUILDER(Name("HvdtrainAlltoall").Device(DEVICE_GPU).HostMemory("splits").HostMemory("received_splits"),
+                        HorovodAlltoallOp);
+REGISTER_KERNEL_BUILDER(Name("HvdtrainJoin").Device(DEVICE_GPU).HostMemory("last_rank"), HorovodJoinOp);
+#endif
+
 REGISTER_OP("HvdtrainAwait")
     .Attr("T: type")
     .Attr("N: int")

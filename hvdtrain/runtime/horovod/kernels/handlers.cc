@@ -45,9 +45,9 @@ using Result = ffi::Result<ffi::AnyBuffer>;
 
 // The first argument is also the result `received` or, where the two differ in shape, `held`.
 ffi::Error OnStart(void* stream, ffi::AnyBuffer sent, ffi::RemainingArgs, Result received, Result, Result token,
-                   std::string_view name, bool through_host, int64_t kind, int64_t argument) {
+                   std::string_view name, bool through_host, int64_t kind, int64_t argument, int64_t process_set) {
   return Reporting([&] {
-    Request request{Kind(kind), std::string(name), int(argument), BufferOf(sent), BufferOf(*received)};
+    Request request{Kind(kind), std::string(name), int(argument), BufferOf(sent), BufferOf(*received), int(process_set)};
     Start(request, {stream, token->untyped_data(), through_host});
   });
 }
@@ -69,7 +69,8 @@ auto BindStart(Binding binding) {
       .template Attr<std::string_view>("name")
       .template Attr<bool>("through_host")
       .template Attr<int64_t>("kind")
-      .template Attr<int64_t>("argument");
+      .template Attr<int64_t>("argument")
+      .template Attr<int64_t>("process_set");
 }
 
 template <class Binding>

@@ -199,16 +199,16 @@ void Start(const Request& request, const Route& route) {
   auto promise = std::make_shared<std::promise<hvd::Status>>();
   Pending pending{request.received.data, output, promise->get_future()};
   auto done = [promise](const hvd::Status& status) { promise->set_value(status); };
-  auto enqueue = [&, &name = request.name, reduction = hvd::ReduceOp(request.argument)] {
+  auto enqueue = [&, &name = request.name, set = request.process_set, reduction = hvd::ReduceOp(request.argument)] {
     switch (request.kind) {
       case Kind::kAllreduce:
-        return hvd::EnqueueTensorAllreduce(context, input, output, ready, name, device, done, reduction);
+        return hvd::EnqueueTensorAllreduce(context, input, output, ready, name, device, done, reduction, 1, 1, set);
       case Kind::kAllgather:
-        return hvd::EnqueueTensorAllgather(context, input, ready, name, device, done);
+        return hvd::EnqueueTensorAllgather(context, input, ready, name, device, done, set);
       case Kind::kReducescatter:
-        return hvd::EnqueueTensorReducescatter(context, input, output, ready, name, device, done, reduction);
+        return hvd::EnqueueTensorReducescatter(context, input, output, ready, name, device, done, reduction, set);
       default:
-        return hvd::EnqueueTensorBroadcast(context, input, output, request.argument, ready, name, device, done);
+        return hvd::EnqueueTensorBroadcast(context, input, output, request.argument, ready, name, device, done, set);
     }
   };
   hvd::Status status = hvd::CheckInitialized();
@@ -228,12 +228,23 @@ void Await(const std::string& name, const void* received, const Route& route) {
   if (IsStaged(route)) Copy(pending.destination, pending.output->data(), pending.output->size(), route.stream);
 }
 
-std::vector<int64_t> AllgatherNumber(int64_t value) {
+std::vector<int64_t> AllgatherNumber(int64_t value, const std::string& name) {
   std::vector<int64_t> values(hvd::horovod_size());
   Buffer own{&value, hvd::HOROVOD_INT64, {1}}, all{values.data(), hvd::HOROVOD_INT64, {int64_t(values.size())}};
-  Start({Kind::kAllgather, "shapes", 0, own, all}, {});
-  Await("shapes", all.data, {});
+  Start({Kind::kAllgather, name, 0, own, all}, {});
+  Await(name, all.data, {});
   return values;
 }
 
 }  // namespace hvdtrain
+
+// Python calls this before it adds a process set, and it needs no TensorFlow, which would start CUDA. The patch
+// `process-sets-at-any-time` knows the name. Every rank must call.
+extern "C" bool horovod_allow_process_sets() {
+  try {
+    hvdtrain::AllgatherNumber(0, "allow_process_sets");
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}

@@ -22,6 +22,7 @@ struct Request {
   std::string name;
   int argument;            // Horovod's number of the reduction, or the root of a broadcast
   Buffer sent, received;  // the same memory in an allreduce and a broadcast
+  int process_set = 0;
 };
 
 // Where a program's buffers are, and how they reach the other ranks.
@@ -38,6 +39,6 @@ void Start(const Request& request, const Route& route);
 void Await(const std::string& name, const void* received, const Route& route);
 
 // The `value` of every rank, in rank order. It blocks.
-std::vector<int64_t> AllgatherNumber(int64_t value);
+std::vector<int64_t> AllgatherNumber(int64_t value, const std::string& name = "shapes");
 
 }  // namespace hvdtrain

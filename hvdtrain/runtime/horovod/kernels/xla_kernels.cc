@@ -11,7 +11,8 @@
 #include "xla/hlo/builder/xla_builder.h"
 
 extern "C" int horovod_rank();
-extern "C" int horovod_size();
+extern "C" int horovod_process_set_rank(int);
+extern "C" int horovod_process_set_size(int);
 
 namespace hvdtrain {
 namespace {
@@ -80,19 +81,25 @@ class StartOp : public XlaOpKernel {
     OP_REQUIRES(context, shape.is_static(),
                 absl::UnimplementedError("a tensor whose shape depends on the data cannot cross ranks inside XLA"));
     xla::Shape sent = InRows(shape.element_type(), shape.dimensions()), received = sent;
+    int process_set = def().attr().at("process_set_id").i();
     if (int64_t length = def().attr().at("length").i(); length >= 0) {
       received.set_dimensions(0, length);
     } else if (kKind == Kind::kAllgather) {
+      OP_REQUIRES(context, process_set == 0,
+                  absl::UnimplementedError("an allgather or a sparse gradient of a process set does not work under XLA; "
+                                           "set jit_compile=False"));
       OP_REQUIRES_VALUE(std::vector<int64_t> lengths, context, EveryRanks(sent.dimensions(0), context));
       received.set_dimensions(0, std::accumulate(lengths.begin(), lengths.end(), int64_t{0}));
     } else if (kKind == Kind::kReducescatter) {
-      int64_t rows = sent.dimensions(0);
-      received.set_dimensions(0, rows / horovod_size() + (horovod_rank() < rows % horovod_size()));
+      int64_t rows = sent.dimensions(0), size = horovod_process_set_size(process_set);
+      OP_REQUIRES(context, size > 0, absl::InvalidArgumentError("the process set has been removed"));
+      received.set_dimensions(0, rows / size + (horovod_process_set_rank(process_set) < rows % size));
     }
     constexpr bool kInPlace = kKind == Kind::kAllreduce || kKind == Kind::kBroadcast;
     int64_t argument = def().attr().at(kKind == Kind::kBroadcast ? "root_rank" : "reduce_op").i();
     Call(context, "hvdtrain_start",
-         absl::StrCat("{", CommonAttributes(def()), ", kind = ", int(kKind), " : i64, argument = ", argument, " : i64}"),
+         absl::StrCat("{", CommonAttributes(def()), ", kind = ", int(kKind), " : i64, argument = ", argument,
+                      " : i64, process_set = ", process_set, " : i64}"),
          1 + def().attr().at("N").i(), {received, kInPlace ? InRows(sent.element_type(), {0}) : sent}, !kInPlace,
          xla::CustomCallSchedule::SCHEDULE_EARLIEST);
   }
@@ -105,6 +112,17 @@ class AwaitOp : public XlaOpKernel {
     Call(context, "hvdtrain_await", absl::StrCat("{", CommonAttributes(def()), "}"), context->num_inputs(),
          {InRows(context->input_xla_type(0), context->InputShape(0).dim_sizes())}, 0,
          xla::CustomCallSchedule::SCHEDULE_LATEST);
+  }
+};
+
+// XLA must know the length of an alltoall's result, and a joined rank has no buffers to lend. Without a kernel, the
+// user would get a long message that names no fix.
+class RefusedOp : public XlaOpKernel {
+ public:
+  using XlaOpKernel::XlaOpKernel;
+  void Compile(XlaOpKernelContext* context) override {
+    const char* call = type_string() == "HvdtrainJoin" ? "join" : "alltoall";
+    context->CtxFailure(absl::UnimplementedError(absl::StrCat(call, " does not work under XLA; set jit_compile=False")));
   }
 };
 
@@ -140,6 +158,8 @@ REGISTER_XLA_OP(Name("HvdtrainAllreduce"), StartOp<Kind::kAllreduce>);
 REGISTER_XLA_OP(Name("HvdtrainAllgather"), StartOp<Kind::kAllgather>);
 REGISTER_XLA_OP(Name("HvdtrainReducescatter"), StartOp<Kind::kReducescatter>);
 REGISTER_XLA_OP(Name("HvdtrainBroadcast"), StartOp<Kind::kBroadcast>);
+REGISTER_XLA_OP(Name("HvdtrainAlltoall"), RefusedOp);
+REGISTER_XLA_OP(Name("HvdtrainJoin"), RefusedOp);
 REGISTER_XLA_OP(Name("HvdtrainAwait"), AwaitOp);
 REGISTER_XLA_OP(Name("HvdtrainKeyOfShapes"), KeyOfShapesOp);
 REGISTER_XLA_OP(Name("HvdtrainLargest").CompileTimeConstantInput("value"), LargestOp);
