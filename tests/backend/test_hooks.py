@@ -83,9 +83,9 @@ def test_moved_module_is_refused(monkeypatch):
 
 
 def test_hook_of_verify_does_not_keep_anyone_from_training(monkeypatch):
-    monkeypatch.delattr(keras.optimizers.LossScaleOptimizer, "_common_apply")
+    monkeypatch.setattr(hooks, "MAKE_OPTIMIZER", Hook("keras:Model.renamed", scope=Scope.VERIFY, reason=""))
     compatibility.require()
-    assert "_common_apply is missing" in refusal(for_verify=True)
+    assert "renamed is missing" in refusal(for_verify=True)
 
 
 def test_init_refuses_a_keras_that_does_not_fit(tmp_path):
