@@ -51,11 +51,14 @@ def broadcast_variables(*objects: object, root: int = 0) -> None:
         return
     variables = _shared(objects)
     description = same_layers.Description(objects, variables)
+    subset = world.subset()
 
     def compare() -> None:
-        require_same_layout(variables)
-        description.require_same()
-        _require_same_progress(variables)
+        # A graph calls this later, and on another thread.
+        with world.within(subset):
+            require_same_layout(variables)
+            description.require_same()
+            _require_same_progress(variables)
 
     with moments.following(description.layers):
         if tf.executing_eagerly():

@@ -21,10 +21,23 @@ _TRIES = 7
 
 
 @functools.cache
+def asked() -> int | None:
+    """The size that the user chose, if any. Every rank must make the first call."""
+    return control.broadcast("the choice of a bucket size", environment.bucket_bytes())
+
+
 def chosen() -> int:
-    """Every rank must make the first call. CPUs get a fixed size, which keeps the order of sums, so runs repeat."""
-    asked = control.broadcast("the choice of a bucket size", environment.bucket_bytes())
-    return asked or (_LEAST if not world.on_gpu() or world.current().size == 1 else measured())
+    """Every rank must make the first call. CPUs get a fixed size, which keeps the order of sums, so runs repeat.
+
+    So does a subset of the ranks, which needs `asked` to have been called before.
+    """
+    is_fixed = not world.on_gpu() or world.current().size == 1 or world.subset()
+    return asked() or (_LEAST if is_fixed else _measured_once())
+
+
+@functools.cache
+def _measured_once() -> int:
+    return measured()
 
 
 def measured() -> int:

@@ -10,10 +10,10 @@ order, each takes a token as input, an unused number that the operation before i
   earlier, so the earliest collective that is still open can always end. That rules out a deadlock.
 - A start comes after the last wait of the previous exchange with its label. So no name is in use twice at once, and
   tensors cannot be mixed up.
+- A `join` comes after every exchange that was traced before it, and before every later one.
 """
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, Self
@@ -28,23 +28,29 @@ from hvdtrain.runtime import control, world
 Pending = Callable[[], tf.Tensor]
 
 _OPS = mpi_ops.MPI_LIB
-_WAITS = "waits"
+_WAITS, _JOIN = "waits", "join"
 
-for _name in ("Allreduce", "Allgather", "Reducescatter", "Broadcast", "Await"):
+for _name in ("Allreduce", "Allgather", "Alltoall", "Reducescatter", "Broadcast", "Join", "Await"):
     tf.no_gradient(f"Hvdtrain{_name}")
 
 
-@functools.cache
-def _token(label: str) -> tf.Variable:
-    # An int32 would be kept on the host, out of the reach of a program on a GPU.
-    with tf.init_scope(), tf.device(world.current().device):
-        return variables.internal(0, f"{label}_token", dtype=tf.int64)
+class _Tokens(dict[str, tf.Variable]):
+    """By label. Each is made at its first use."""
+
+    def __missing__(self, label: str) -> tf.Variable:
+        # An int32 would be kept on the host, out of the reach of a program on a GPU.
+        with tf.init_scope(), tf.device(world.current().device):
+            return self.setdefault(label, variables.internal(0, f"{label}_token", dtype=tf.int64))
+
+
+_tokens = _Tokens()
 
 
 class Exchange:
     """Collectives that belong together. Every rank must make the same calls inside the `with` block.
 
-    Results carry no gradient. In a world of one, every method returns its input.
+    Results carry no gradient. In a world of one, every method returns its input. Inside `world.within`, only the
+    members of the subset take part, and they are numbered from 0.
 
     Args:
         overlapped: Start each collective as soon as its input is ready, even before exchanges that were traced
@@ -53,7 +59,10 @@ class Exchange:
     """
 
     def __init__(self, label: str, *, overlapped: bool = False, unordered: bool = False) -> None:
-        self._label = label
+        self._subset = world.subset()
+        self._prefix = f"set{self._subset.number}_" if self._subset else ""
+        self._process_set_id = self._subset.number if self._subset else 0
+        self._label = label = self._prefix + label
         self._labels: tuple[str, ...] = (_WAITS, label) if overlapped else (_WAITS,)
         if unordered and not xla.is_tracing():
             self._labels = (label,)
@@ -65,18 +74,21 @@ class Exchange:
             control.require_all_ranks("an exchange of tensors")
             if under_way := trial.current():
                 under_way.roll_call(self._label)
-            tokens = [_token(label).read_value() for label in self._labels]
+            tokens = [_tokens[label].read_value() for label in self._labels]
             self._last_wait, self._last_start = tokens[0], tokens[-1]
+            if _JOIN in _tokens and not tf.executing_eagerly():
+                self._last_start += _tokens[_JOIN].read_value()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None and not self._alone and not tf.executing_eagerly():
             for label in self._labels:
-                _token(label).assign(self._last_wait, read_value=False)
+                _tokens[label].assign(self._last_wait, read_value=False)
 
     def start_allreduce(self, tensor: tf.Tensor, operation: int = mpi_ops.Sum) -> Pending:
         """Returns a function that waits for the result. Call that once, within the block."""
-        return self._start(_OPS.HvdtrainAllreduce, tensor, reduce_op=operation)
+        # Horovod's Adasum for GPUs needs CUDA kernels that our build lacks.
+        return self._start(_OPS.HvdtrainAllreduce, tensor, on_host=operation == mpi_ops.Adasum, reduce_op=operation)
 
     def allreduce(self, tensor: tf.Tensor) -> tf.Tensor:
         return self.start_allreduce(tensor)()
@@ -89,9 +101,9 @@ class Exchange:
 
         Given the `length` of the result, a compiled program does not depend on the other ranks' shapes.
         """
-        if self._alone or length is not None:
+        if self._alone or self._subset or length is not None:
             return self._start(_OPS.HvdtrainAllgather, tensor, length=length)()
-        return self._start(_OPS.HvdtrainAllgather, tensor, **static_shapes.exchange_arguments())()
+        return self._start(_OPS.HvdtrainAllgather, tensor, on_host=False, **static_shapes.exchange_arguments())()
 
     def start_reduce_scatter(self, tensor: tf.Tensor) -> Pending:
         """This rank's rows of the sum. Where they do not divide evenly, the first ranks have one more."""
@@ -101,41 +113,85 @@ class Exchange:
         return self.start_reduce_scatter(tensor)()
 
     def broadcast(self, tensor: tf.Tensor, root: int) -> tf.Tensor:
-        return self._start(_OPS.HvdtrainBroadcast, tensor, root_rank=root)()
+        root_in_job = self._subset.ranks[root] if self._subset else root
+        return self._start(_OPS.HvdtrainBroadcast, tensor, root_rank=root_in_job)()
 
-    def _start(self, operation: Callable[..., Any], tensor: tf.Tensor, **attributes: object) -> Pending:
+    def alltoall(self, tensor: tf.Tensor, splits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Send the next `splits[r]` rows to rank r. Returns the rows that arrive, and how many came from each rank.
+
+        XLA cannot compile it.
+        """
+        sent, operation = tf.stop_gradient(tensor), _OPS.HvdtrainAlltoall
+        if self._alone:
+            return sent[: splits[0]], splits
+        label = self._next_label(operation)
+        with _placed():
+            received, lengths = operation(
+                tensor=sent, splits=splits, after=[self._last_start], label=label, process_set_id=self._process_set_id
+            )
+        return self._pending(received, received, label, devices.gpus_are_shared())(), lengths
+
+    def _next_label(self, operation: Callable[..., Any]) -> str:
+        if tf.executing_eagerly():
+            # One label serves, as an eager call ends before the next begins. Each new one would cost a cached kernel.
+            return self._prefix + operation.__name__
+        return f"{self._label}_{next(self._positions)}"
+
+    def _start(
+        self, operation: Callable[..., Any], tensor: tf.Tensor, *, on_host: bool = False, **attributes: object
+    ) -> Pending:
         sent = tf.stop_gradient(tensor)
         if self._alone:
             return lambda: sent
-        attributes = {"key": []} | attributes
-        if tf.executing_eagerly():
-            # One label serves, as an eager call ends before the next begins. Each new one would cost a cached kernel.
-            with _placed():
-                result = operation(tensor=sent, after=[self._last_start], label=operation.__name__, **attributes)[0]
-            return lambda: result
-        named = {"label": f"{self._label}_{next(self._positions)}", "through_host": devices.gpus_are_shared()}
-        with _placed():
-            received, held, token = operation(tensor=sent, after=[self._last_start], **named, **attributes)
-        # Otherwise TensorFlow makes each stateful operation wait for the one before it.
-        if ordering := received.graph.experimental_acd_manager:
-            ordering.run_independently(received.op)
+        label, on_host = self._next_label(operation), on_host or devices.gpus_are_shared()
+        attributes = {"key": [], "process_set_id": self._process_set_id, "through_host": on_host} | attributes
+        with _placed(on_host):
+            received, held, token = operation(tensor=sent, after=[self._last_start], label=label, **attributes)
         if xla.is_tracing():
             # Otherwise XLA might block in one wait before it has made the other starts.
             self._last_start = token
+        return self._pending(received, held, label, on_host)
+
+    def _pending(self, received: tf.Tensor, held: tf.Tensor, label: str, on_host: bool) -> Pending:
+        if tf.executing_eagerly():
+            return lambda: received
+        # Otherwise TensorFlow makes each stateful operation wait for the one before it.
+        if ordering := received.graph.experimental_acd_manager:
+            ordering.run_independently(received.op)
 
         def wait() -> tf.Tensor:
-            with _placed():
-                after = [self._last_wait, self._last_start]
-                result, self._last_wait = _OPS.HvdtrainAwait(received=received, held=held, after=after, **named)
+            after = [self._last_wait, self._last_start]
+            with _placed(on_host):
+                result, self._last_wait = _OPS.HvdtrainAwait(
+                    received=received, held=held, after=after, label=label, through_host=on_host
+                )
             return result
 
         return wait
 
 
-def _placed() -> contextlib.ExitStack:
+def join() -> tf.Tensor:
+    """Send zeros to the allreduces of the other ranks until all have called this. Returns the last rank that did.
+
+    XLA cannot compile it.
+    """
+    if world.current().size == 1:
+        return tf.constant(0)
+    control.require_all_ranks("join")
+    # Exchanges whose label is new after this read the token of the join.
+    tokens = [_tokens[label] for label in ([_WAITS] if tf.executing_eagerly() else sorted({_JOIN, *_tokens}))]
+    after = [token.read_value() for token in tokens]
+    with _placed():
+        last = _OPS.HvdtrainJoin(after=after)
+    for token in tokens:
+        token.assign(tf.cast(last, tf.int64), read_value=False)
+    return last
+
+
+def _placed(on_host: bool = False) -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
     stack.enter_context(xla.never_clustered())
-    if devices.gpus_are_shared():
+    if on_host or devices.gpus_are_shared():
         # This is for graphs. Under XLA, `through_host` has our kernel copy the buffers.
         stack.enter_context(tf.device("/CPU:0"))
     return stack

@@ -9,7 +9,8 @@ import tensorflow as tf
 from hvdtrain.backend.variables import Gradient, Variable, key_of, name_of
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import broadcast, sparse
-from hvdtrain.runtime import control, notices
+from hvdtrain.parallel.collectives import Exchange
+from hvdtrain.runtime import control, notices, world
 
 
 class Form(enum.IntEnum):
@@ -33,10 +34,14 @@ def form_of(gradient: Gradient) -> Form:
 
 
 class Planner:
-    """Remembers what the ranks have agreed for one optimizer."""
+    """Remembers what the ranks have agreed for one optimizer.
 
-    def __init__(self, is_sharded: Callable[[], bool] = bool) -> None:
-        self.is_sharded = is_sharded
+    Args:
+        allows_join: Agree through Horovod, which is slower, but answers for a rank that waits in `join`.
+    """
+
+    def __init__(self, is_sharded: Callable[[], bool] = bool, *, allows_join: bool = False) -> None:
+        self.is_sharded, self.allows_join = is_sharded, allows_join
         self._traced: dict[tuple[str, ...], list[Form]] = {}
         self.has_slices = False
 
@@ -64,7 +69,10 @@ class Planner:
 
 def _agree(own: list[Form], variables: Sequence[Variable], planner: Planner) -> list[Form]:
     shapes = zlib.crc32(repr([tuple(variable.shape) for variable in variables]).encode(), planner.is_sharded())
-    agreed_shapes, highest = control.allreduce("an optimizer's apply", (shapes, bytes(own)), _merged)
+    if planner.allows_join and world.current().size > 1:
+        agreed_shapes, highest = _merged_by_horovod(shapes, own)
+    else:
+        agreed_shapes, highest = control.allreduce("an optimizer's apply", (shapes, bytes(own)), _merged)
     if agreed_shapes < 0:
         advice = "build the same model and train the same variables on every rank, with None for a missing gradient"
         broadcast.require_same_layout(variables, advice)
@@ -83,6 +91,18 @@ def _agree(own: list[Form], variables: Sequence[Variable], planner: Planner) -> 
 def _merged(one: tuple[int, bytes], other: tuple[int, bytes]) -> tuple[int, bytes]:
     """The checksum of the shapes, or -1 if the two differ, and the higher form of each gradient."""
     return one[0] if one[0] == other[0] else -1, bytes(map(max, one[1], other[1]))
+
+
+def _merged_by_horovod(shapes: int, forms: list[Form]) -> tuple[int, bytes]:
+    """`_merged` over all ranks, as a maximum to which the zeros of a joined rank make no difference."""
+    own = [shapes, 2**32 - shapes, *map(int, forms)]
+    try:
+        with tf.init_scope(), Exchange("forms") as exchange:
+            highest = exchange.allreduce_max(tf.constant(own, tf.int64)).numpy().tolist()
+    except tf.errors.FailedPreconditionError:
+        # The ranks have different numbers of variables.
+        return -1, bytes(forms)
+    return shapes if highest[:2] == own[:2] else -1, bytes(highest[2:])
 
 
 def _convert(gradient: Gradient, variable: Variable, form: Form) -> Gradient:

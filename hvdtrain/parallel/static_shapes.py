@@ -89,10 +89,10 @@ def largest(number: tf.Tensor) -> tf.Tensor:
     return tf.shape(_OPS.HvdtrainLargest(value=tf.cast(number, tf.int64), **exchange_arguments()))[1]
 
 
-def require(condition: tf.Tensor, message: str) -> None:
-    """An assertion about shapes. XLA would drop a `tf.debugging.Assert`."""
+def require(condition: tf.Tensor, message: str) -> tf.Operation | None:
+    """An assertion about shapes. XLA would drop a `tf.debugging.Assert`. In a graph it returns the operation."""
     with xla.never_clustered():
-        _OPS.HvdtrainRequire(condition=condition, message=message)
+        return _OPS.HvdtrainRequire(condition=condition, message=message)
 
 
 def recording_keys(keys: set[int]) -> contextlib.AbstractContextManager[None]:

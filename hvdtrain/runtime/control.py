@@ -36,8 +36,7 @@ _BUSY_SECONDS = 0.005
 class _Channel:
     """This process's communicator for control messages, and whether the other ranks are following it."""
 
-    plain: MPI.Intracomm
-    comm: pkl5.Intracomm
+    _all: MPI.Intracomm
     maximum: MPI.Op
 
     def __init__(self) -> None:
@@ -45,11 +44,19 @@ class _Channel:
 
     def connect(self, comm: MPI.Intracomm) -> None:
         from mpi4py import MPI
+
+        self._all, self.maximum = comm.Dup(), MPI.MAX
+
+    @property
+    def plain(self) -> MPI.Intracomm:
+        return subset.comm if (subset := world.subset()) else self._all
+
+    @property
+    def comm(self) -> pkl5.Intracomm:
+        """Unlike mpi4py's plain methods, pkl5 carries objects over 2 GB, and arrays without a copy."""
         from mpi4py.util import pkl5
 
-        self.plain, self.maximum = comm.Dup(), MPI.MAX
-        # Unlike mpi4py's plain methods, pkl5 carries objects over 2 GB, and arrays without a copy.
-        self.comm = pkl5.Intracomm(self.plain)
+        return pkl5.Intracomm(self.plain)
 
     @contextlib.contextmanager
     def chief_alone(self) -> Iterator[None]:
@@ -62,6 +69,11 @@ class _Channel:
 
 _channel = _Channel()
 connect = _channel.connect
+
+
+def communicator() -> MPI.Intracomm:
+    """The ranks of the job, which may be fewer than those of `COMM_WORLD`. Use it inside a `barrier`."""
+    return _channel.plain
 
 
 def has_other_ranks() -> bool:
@@ -80,10 +92,11 @@ def require_all_ranks(action: str) -> None:
 def barrier(topic: str, grace: float = 0.0) -> Iterator[None]:
     """Wait for all ranks. This wait may last `grace` seconds longer than the stall limit. Every rank must call."""
     require_all_ranks(topic)
-    with arrivals.waiting(topic, "control", grace):
+    subset = world.subset()
+    with arrivals.waiting(topic, "control", grace, subset):
         # The largest of a code and of its negative are this rank's only if all ranks have the same code.
         own, codes = np.array([1, -1], np.int64) * zlib.crc32(topic.encode()), np.empty(2, np.int64)
-        request = _channel.comm.Iallreduce(own, codes, _channel.maximum)
+        request = _channel.plain.Iallreduce(own, codes, _channel.maximum)
         busy_until = time.monotonic() + _BUSY_SECONDS
         while not request.Test():
             # After a short spin, sleep, since the late rank may need this core.
@@ -91,11 +104,12 @@ def barrier(topic: str, grace: float = 0.0) -> Iterator[None]:
         if (codes != own).any():
             handling = "".join(traceback.format_exception_only(error)).strip() if (error := sys.exception()) else ""
             topics, errors = zip(*_channel.plain.allgather((topic, handling)), strict=True)
-            cause = next((f" (rank {rank} is handling {text})" for rank, text in enumerate(errors) if text), "")
-            other = next(rank for rank, name in enumerate(topics) if name != topics[0])
+            ranks = subset.ranks if subset else range(len(topics))
+            cause = next((f" (rank {ranks[i]} is handling {text})" for i, text in enumerate(errors) if text), "")
+            other = next(i for i, name in enumerate(topics) if name != topics[0])
             raise RuntimeError(
-                f"the ranks are out of step: rank 0 is at {topics[0]}, and rank {other} at {topics[other]}"
-                f"{cause}; every rank must make the same hvdtrain calls in the same order"
+                f"the ranks are out of step: rank {ranks[0]} is at {topics[0]}, and rank {ranks[other]} at "
+                f"{topics[other]}{cause}; every rank must make the same hvdtrain calls in the same order"
             )
         yield
 

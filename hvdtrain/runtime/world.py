@@ -41,6 +41,23 @@ class World:
         return self.rank == 0
 
 
+@dataclass(frozen=True)
+class Subset:
+    """Some of the ranks, which make collectives among themselves. Horovod calls this a process set.
+
+    Attributes:
+        ranks: In ascending order.
+        number: Horovod's id for it, which a later subset may be given too.
+        serial: Never used for another subset.
+        comm: For control messages. It is null on a rank that is no member.
+    """
+
+    ranks: tuple[int, ...]
+    number: int
+    serial: int
+    comm: "MPI.Intracomm" = field(repr=False, compare=False)
+
+
 class _Membership:
     """The world that this process has joined, if `init` has run."""
 
@@ -53,7 +70,26 @@ class _Membership:
         self._world, self._seed_was_drawn = world, seed_was_drawn
 
     def existing(self) -> World | None:
-        return getattr(self._thread, "world", self._world)
+        found, subset = getattr(self._thread, "world", self._world), self.subset()
+        if subset is None or found is None or found.size == 1:
+            return found
+        ranks = subset.ranks if found.rank in subset.ranks else (found.rank,)
+        return dataclasses.replace(found, rank=ranks.index(found.rank), size=len(ranks))
+
+    def subset(self) -> Subset | None:
+        return getattr(self._thread, "subset", None)
+
+    @contextlib.contextmanager
+    def within(self, subset: Subset | None) -> Iterator[None]:
+        """Make `subset` this thread's world, for every collective in the block. None stands for all ranks.
+
+        Its members are numbered from 0. Any other rank is alone.
+        """
+        outer, self._thread.subset = self.subset(), subset
+        try:
+            yield
+        finally:
+            self._thread.subset = outer
 
     def current(self) -> World:
         if (found := self.existing()) is None:
@@ -85,6 +121,8 @@ _membership = _Membership()
 establish = _membership.establish
 existing = _membership.existing
 current = _membership.current
+subset = _membership.subset
+within = _membership.within
 on_gpu = _membership.on_gpu
 adopt_seed = _membership.adopt_seed
 as_single_rank = _membership.as_single_rank

@@ -29,10 +29,9 @@ class Tally(NamedTuple):
     gone: int = 0
 
     def plus(self, other: "Tally") -> "Tally":
-        furthest = self.furthest or other.furthest
-        if self.furthest and other.furthest:
-            furthest = {channel: max(count, other.furthest[channel]) for channel, count in self.furthest.items()}
-        return Tally(furthest, self.at_work + other.at_work, self.over + other.over, self.gone + other.gone)
+        one, two = self.furthest or {}, other.furthest or {}
+        furthest = {channel: max(one.get(channel, 0), two.get(channel, 0)) for channel in one | two}
+        return Tally(furthest or None, self.at_work + other.at_work, self.over + other.over, self.gone + other.gone)
 
 
 class Census:

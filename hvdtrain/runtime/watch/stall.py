@@ -59,7 +59,7 @@ def _stacks() -> str:
 
 
 def report(mailbox: Mailbox, roster: Roster, wait: arrivals.Wait, seconds: float) -> str:
-    everyone = range(mailbox.size)
+    everyone = wait.among or range(mailbox.size)
     answers: dict[int, Snapshot] = mailbox.ask(everyone, "snapshot", seconds=_ANSWER_SECONDS)
     waiting = {rank: answer for rank, answer in answers.items() if answer.waiting_at}
     elsewhere = [rank for rank in everyone if rank not in waiting]
@@ -79,7 +79,9 @@ def report(mailbox: Mailbox, roster: Roster, wait: arrivals.Wait, seconds: float
         shown = late
     else:
         places = ranks_by_value(waiting[rank].waiting_at for rank in everyone)
-        cause = "all ranks wait, " + " and ".join(f"{ranks_in_words(r)} at {where}" for where, r in places.items())
+        places = {where: [everyone[index] for index in indices] for where, indices in places.items()}
+        cause = f"{ranks_in_words(everyone) if wait.among else 'all ranks'} wait, "
+        cause += " and ".join(f"{ranks_in_words(ranks)} at {where}" for where, ranks in places.items())
         shown = [ranks[0] for ranks in places.values()] if len(places) > 1 else everyone
     stacks = _stacks_of(shown, answers, roster)
     return _worded(f"{seconds:g}", cause, stacks, gpu.ADVICE if in_nccl else ADVICE)

@@ -42,8 +42,10 @@ class Watchdog:
         self.grace_at_end = 0.0
         self._census = Census(self.mailbox)
         self._wait: arrivals.Wait | None = None
-        self._waited = self._over_for = 0.0
+        self._waited = self._over_for = self._quiet_for = 0.0
+        self._tensors = 0
         self.mailbox.serve("chief's work", lambda *_: arrivals.seconds_since_chiefs_work())
+        self.mailbox.serve("last tensor", lambda *_: self._quiet_for)
         self.mailbox.serve("snapshot", lambda *_: stall.snapshot())
 
     def start(self) -> None:
@@ -84,6 +86,8 @@ class Watchdog:
         self._waited = self._waited + passed if wait and wait == self._wait else 0.0
         self._wait = wait
         self._over_for += passed if self._departure.script_is_over else 0.0
+        before, self._tensors = self._tensors, arrivals.tensors_started()
+        self._quiet_for = self._quiet_for + passed if self._tensors == before else 0.0
 
     def _standing(self) -> Tally:
         counts = arrivals.counts() if self._wait and self._waited >= _QUIET_SECONDS else None
@@ -120,6 +124,10 @@ class Watchdog:
         if not self._limit or self._waited < self._limit + wait.grace:
             return
         since = self.mailbox.ask([0], "chief's work", seconds=_ANSWER_SECONDS).get(0, math.inf)
+        if arrivals.counts()["end"]:
+            # A subset of the ranks may train on for as long as it likes.
+            quiet = self.mailbox.ask(range(self.mailbox.size), "last tensor", seconds=_ANSWER_SECONDS)
+            since = min([since, *quiet.values()])
         if since < self._limit:
             self._waited = since
         elif wait == arrivals.current_wait():
