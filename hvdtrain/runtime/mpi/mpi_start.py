@@ -1,12 +1,14 @@
 """Starting MPI, within a time limit, and checking that it sees the job which the launcher started."""
 
 import atexit
+import contextlib
 import ctypes
 import os
 import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType, TracebackType
 
@@ -24,7 +26,7 @@ def start(seconds: float) -> ModuleType:
     mpi = mpi_library.load()
     if mpi.Is_initialized():
         return mpi
-    launch, started = environment.launch(), threading.Event()
+    launch = environment.launch()
     if launch and launch.launcher == "srun" and not environment.can_reach_peers():
         # Depending on its release, MPI would abort, or make each task the chief of a world of its own.
         raise SetupError(
@@ -35,6 +37,19 @@ def start(seconds: float) -> ModuleType:
         environment.skip_munge()
     if mpi_library.is_cray():
         environment.prepare_cray_mpich(has_gpu_library="/libmpi_gtl_" in Path("/proc/self/maps").read_text())
+    with deadline(seconds):
+        # mpi4py's Init_thread holds the GIL, which would keep the deadline from passing. A ctypes call releases it.
+        ctypes.CDLL(mpi.__file__).MPI_Init_thread(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int()))
+    atexit.register(lambda: mpi.Is_finalized() or mpi.Finalize())
+    for comm in (mpi.COMM_WORLD, mpi.COMM_SELF):
+        comm.Set_errhandler(mpi.ERRORS_RETURN)
+    return mpi
+
+
+@contextlib.contextmanager
+def deadline(seconds: float) -> Iterator[None]:
+    """Surround a wait for other ranks before the watch has started. The process exits after `seconds`, unless 0."""
+    launch, started = environment.launch(), threading.Event()
 
     def give_up(rank: int) -> None:
         # Without MPI the ranks cannot agree on who reports, so higher ranks wait longer.
@@ -49,13 +64,10 @@ def start(seconds: float) -> ModuleType:
 
     if launch and seconds:
         threading.Thread(target=give_up, args=(launch.rank,), name="hvdtrain-watch-start", daemon=True).start()
-    # mpi4py's Init_thread holds the GIL, which would keep `give_up` from running. A ctypes call releases it.
-    ctypes.CDLL(mpi.__file__).MPI_Init_thread(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int()))
-    started.set()
-    atexit.register(lambda: mpi.Is_finalized() or mpi.Finalize())
-    for comm in (mpi.COMM_WORLD, mpi.COMM_SELF):
-        comm.Set_errhandler(mpi.ERRORS_RETURN)
-    return mpi
+    try:
+        yield
+    finally:
+        started.set()
 
 
 def report_errors() -> None:
