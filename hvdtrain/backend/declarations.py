@@ -148,6 +148,9 @@ class Hook(Declaration):
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return wrapper(function, *args, **kwargs)
 
+        if self.name == "__init__":
+            # Keras reads a layer's arguments with `getfullargspec`, which does not look through a wrapper.
+            vars(wrapped)["__signature__"] = inspect.signature(function)
         return self.replace(target, property(wrapped) if isinstance(original, property) else wrapped)
 
     @contextlib.contextmanager

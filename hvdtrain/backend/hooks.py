@@ -371,6 +371,10 @@ SHUFFLE_ARRAYS = _compat(
     since="3.16",
     reason="Gives each rank an order of its own, which Horovod's scripts count on.",
 )
+MAKE_BATCH_NORM = _compat(
+    "keras:layers.BatchNormalization.__init__",
+    reason="Drops the argument `fused` of Keras 2, which only chose a kernel.",
+)
 OPTIMIZER_VARIABLES = [
     _compat(f"keras:optimizers.{kind}.variables", reason="Lets scripts call `optimizer.variables()`, as in Keras 2.")
     for kind in ("Optimizer", "LossScaleOptimizer", "MultiOptimizer")

@@ -1,23 +1,25 @@
 """Checks of the arguments that many of Horovod's calls share."""
 
+import contextlib
 import functools
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from hvdtrain.compat import job, refusals
-from hvdtrain.compat.choices import Adasum, Average, ReduceOp, Sum
+from hvdtrain.compat import job, process_sets, refusals
+from hvdtrain.compat.choices import Average, ReduceOp, Sum
 from hvdtrain.errors import InputError
+from hvdtrain.parallel import static_shapes
+from hvdtrain.runtime import world
+from hvdtrain.runtime.wording import ranks_in_words
 
 
-def require_supported(process_set: object = job.global_process_set, **devices: str) -> None:
-    """Refuse a TensorFlow 1 graph, a set of some ranks, and a device that the tensors may not be on."""
+def require_supported(**devices: str) -> None:
+    """Refuse a TensorFlow 1 graph, and a device that the tensors may not be on."""
     if not tf.compat.v1.executing_eagerly_outside_functions():
         refusals.refuse("TensorFlow 1 graphs and sessions", refusals.SESSIONS)
-    if process_set is not job.global_process_set:
-        refusals.refuse("process sets", refusals.SUBGROUPS)
     for name, device in devices.items():
         if device and ("cpu" not in str(device).lower() or tf.config.get_visible_devices("GPU")):
             refusals.refuse(f"{name}={device!r}", "leave it out, and tensors travel from the device that they are on")
@@ -30,16 +32,43 @@ def operation(op: int | None, average: bool | None = None) -> ReduceOp:
     if average is not None:
         raise InputError("both op and average were given; pass only op")
     if op not in list(ReduceOp):
-        raise InputError(f"op {op!r} is unknown; choose from hvd.Average, Sum, Min, Max and Product")
-    if op == Adasum:
-        refusals.refuse("Adasum", "use op=hvd.Average, with hvd.callbacks.LearningRateWarmupCallback for large batches")
+        raise InputError(f"op {op!r} is unknown; choose from hvd.Average, Sum, Min, Max, Product and Adasum")
     return ReduceOp(op)
 
 
+@contextlib.contextmanager
+def among(process_set: object) -> Iterator[None]:
+    """Surround a collective of the members of `process_set`.
+
+    Any other rank may trace it, as in a branch that it never takes, and gets an error only if it runs.
+    """
+    require_supported()
+    subset, rank = process_sets.subset_of(process_set), job.rank()
+    if subset and rank not in subset.ranks:
+        message = f"rank {rank} is not a member of the process set of {ranks_in_words(subset.ranks)}"
+        static_shapes.require(tf.constant(False), f"{message}; make the call only if process_set.included()")
+    with world.within(subset):
+        yield
+
+
 def root(root_rank: object) -> int:
+    """The place of `root_rank`, a rank of the whole job, among the ranks that take part."""
     if not (isinstance(root_rank, numbers.Integral) and 0 <= int(root_rank) < job.size()):
         raise InputError(f"root_rank is {root_rank!r}, but the ranks are 0 to {job.size() - 1}; choose one of those")
-    return int(root_rank)
+    if (subset := world.subset()) is None:
+        return int(root_rank)
+    if int(root_rank) not in subset.ranks:
+        raise InputError(
+            f"root_rank is {root_rank}, but the process set has {ranks_in_words(subset.ranks)}; choose one of those"
+        )
+    return subset.ranks.index(int(root_rank)) if job.rank() in subset.ranks else 0
+
+
+def require_valid_groups(num_groups: int, groups: object) -> None:
+    """They only tell Horovod which gradients to send together, which the buckets decide here."""
+    chosen = num_groups if groups is None else groups
+    if not (isinstance(chosen, list) or (isinstance(chosen, numbers.Integral) and int(chosen) >= 0)):
+        raise InputError(f"groups is {chosen!r}; give a number of groups or a list of lists of variables, or omit it")
 
 
 def also_as_in_keras(

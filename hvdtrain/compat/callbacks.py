@@ -3,9 +3,10 @@
 import keras
 import numpy as np
 
-from hvdtrain.backend.optimizers import optimizers_of
+from hvdtrain.backend import slots
+from hvdtrain.backend.optimizers import optimizers_of, parts_of
 from hvdtrain.backend.variables import Variable, stored, variables_of
-from hvdtrain.compat import arguments, job, reduction
+from hvdtrain.compat import arguments, distributor, job
 from hvdtrain.compat.rates import LearningRateScheduleCallback, LearningRateWarmupCallback, Logs
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import broadcast
@@ -37,7 +38,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         self._local += variables_of(var)
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        if reduction.align(getattr(self.model, "optimizer", None)):
+        if distributor.align(getattr(self.model, "optimizer", None)):
             self.model.make_train_function(force=True)
             self.broadcast_done = False
         if self.broadcast_done:
@@ -62,8 +63,11 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
             optimizer.build(model.trainable_variables)
 
     def _shared(self) -> list[Variable]:
-        local = {id(stored(variable)) for variable in self._local}
-        return [v for v in variables_of(self.model, optimizers_of(self.model)) if id(stored(v)) not in local]
+        """An optimizer's state for a local variable is local too, and may have another shape on each rank."""
+        optimizers, local = optimizers_of(self.model), {id(stored(variable)) for variable in self._local}
+        listed = [pair for optimizer in optimizers for part in parts_of(optimizer) for pair in slots.listed(part)]
+        local |= {id(stored(slot)) for slot, variable in listed if id(stored(variable)) in local}
+        return [v for v in variables_of(self.model, optimizers) if id(stored(v)) not in local]
 
     def _broadcast(self) -> None:
         broadcast.broadcast_variables(self._shared(), root=self.root_rank)

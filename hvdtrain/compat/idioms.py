@@ -35,6 +35,7 @@ def install() -> None:
     hooks.COMPILE.install(_compile)
     if hooks.SHUFFLE_ARRAYS.is_needed:
         hooks.SHUFFLE_ARRAYS.install(_shuffle)
+    hooks.MAKE_BATCH_NORM.install(_make_batch_norm)
     private.register_tree_node(_CallableVariables)
     for hook in hooks.OPTIMIZER_VARIABLES:
         hook.install(lambda original, optimizer: _CallableVariables(original(optimizer)))
@@ -50,6 +51,11 @@ def _compile(
     original: Callable[..., None], /, *args: Any, experimental_run_tf_function: object = None, **kwargs: Any
 ) -> None:
     """Scripts passed that argument so that the distributed optimizer would be used, which it always is."""
+    original(*args, **kwargs)
+
+
+def _make_batch_norm(original: Callable[..., None], /, *args: Any, fused: object = None, **kwargs: Any) -> None:
+    """Scripts give `fused=False` to the layer that they use in place of `SyncBatchNormalization`."""
     original(*args, **kwargs)
 
 

@@ -54,49 +54,32 @@ def local_size() -> int:
     return place().local_size
 
 
-def _running_library() -> ModuleType:
+def running_library() -> ModuleType:
     place()
     return build.library()
 
 
 def cross_rank() -> int:
     """This process's rank among those that have its local rank, one on each machine."""
-    return int(_running_library().cross_rank())
+    return int(running_library().cross_rank())
 
 
 def cross_size() -> int:
-    return int(_running_library().cross_size())
+    return int(running_library().cross_size())
 
 
 def is_homogeneous() -> bool:
     """Whether every machine has the same number of ranks."""
-    return bool(_running_library().is_homogeneous())
+    return bool(running_library().is_homogeneous())
 
 
 def mpi_threads_supported() -> bool:
-    return bool(_running_library().mpi_threads_supported())
+    return bool(running_library().mpi_threads_supported())
 
 
 def mpi_enabled() -> bool:
-    return bool(_running_library().mpi_enabled())
+    return bool(running_library().mpi_enabled())
 
 
 def gloo_enabled() -> bool:
-    return bool(_running_library().gloo_enabled())
-
-
-class _AllRanks:
-    """The only process set."""
-
-    process_set_id = 0
-    size, rank = staticmethod(size), staticmethod(rank)
-
-    @property
-    def ranks(self) -> list[int]:
-        return list(range(size()))
-
-    def included(self) -> bool:
-        return True
-
-
-global_process_set = _AllRanks()
+    return bool(running_library().gloo_enabled())

@@ -8,8 +8,8 @@ import keras
 from hvdtrain.compat import refusals
 from hvdtrain.compat.batch_norm import SyncBatchNormalization
 from hvdtrain.compat.choices import Compression, Compressor
+from hvdtrain.compat.distributor import HorovodDistributor
 from hvdtrain.compat.optimizer import DistributedOptimizer
-from hvdtrain.compat.reduction import HorovodDistributor
 from hvdtrain.parallel.optimizer import distributor_of
 
 

@@ -1,39 +1,51 @@
 """`hvd.init`."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-from hvdtrain.compat import job, refusals
+from hvdtrain.compat import job
+from hvdtrain.compat import process_sets as sets
+from hvdtrain.errors import InputError
 from hvdtrain.parallel import startup
-from hvdtrain.runtime.world import World
+from hvdtrain.runtime import control, world
+from hvdtrain.runtime.mpi import members
+from hvdtrain.runtime.wording import ranks_in_words
 
 
 def init(comm: Any = None, process_sets: Iterable[object] | None = None) -> None:
     """Join the job and take this rank's share of the cores. GPUs and seeds are left to the script.
 
-    Every rank must call. `comm` may only name all ranks.
+    Every rank must call.
+
+    Args:
+        comm: The processes that form the job, as an mpi4py communicator or as ranks in `COMM_WORLD`. By default, all.
+        process_sets: Each `ProcessSet` in this list is added. "dynamic" is accepted, but sets can always be added.
     """
-    if process_sets and (isinstance(process_sets, str) or any(s is not job.global_process_set for s in process_sets)):
-        refusals.refuse("process sets", refusals.SUBGROUPS)
+    wanted = sets.listed(process_sets)
+    if comm is not None and (running := world.existing()):
+        _require_same_ranks(comm, running.comm)
     # The imports draw from Python's generator, which the script may have seeded already.
     generator = random.getstate()
-    joined = startup.start(None, as_horovod=True)
-    if not _is_everyone(comm, joined):
-        refusals.refuse("a comm other than all ranks in their order", refusals.SUBGROUPS)
-    # This imports TensorFlow, which must wait until the runtime has made its settings.
+    joined = startup.start(None, as_horovod=True, comm=comm)
+    # These import TensorFlow, which must wait until the runtime has made its settings.
     from hvdtrain.compat import idioms
+    from hvdtrain.parallel import bucket_size
 
     idioms.install()
     random.setstate(generator)
-    job.session.world = joined
+    is_new, job.session.world = not job.is_initialized(), joined
+    if control.has_other_ranks():
+        # At the first step, some ranks may be in another process set, or wait in `join`.
+        bucket_size.asked()
+    # A spawned worker has a place in the job, but is no rank of it.
+    if world.existing():
+        sets.begin(wanted, afresh=is_new)
 
 
-def _is_everyone(comm: Any, joined: World) -> bool:
-    if comm is None:
-        return True
-    if hasattr(comm, "Get_size"):
-        from mpi4py import MPI
-
-        return comm.Compare(MPI.COMM_WORLD) in (MPI.IDENT, MPI.CONGRUENT)
-    return isinstance(comm, Sequence) and list(comm) in ([], list(range(joined.size)))
+def _require_same_ranks(comm: object, running: object) -> None:
+    if members.named_by(comm) != (ranks := members.named_by(running)):
+        raise InputError(
+            f"the job is running already, on {ranks_in_words(ranks)}, and comm names other ranks or another order; "
+            "give comm to the first call of init, or use a process set"
+        )

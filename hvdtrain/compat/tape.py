@@ -1,9 +1,9 @@
-"""`hvd.DistributedGradientTape`."""
+"""`hvd.DistributedGradientTape`, and its form with local layers."""
 
 import functools
 import re
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, Self
 
 import keras
@@ -12,17 +12,19 @@ import tensorflow as tf
 from hvdtrain.backend import graphs, private
 from hvdtrain.backend.attachments import Attachment
 from hvdtrain.backend.variables import Gradient, Variable
-from hvdtrain.compat import arguments, job, refusals, tensors
+from hvdtrain.compat import arguments, exchanges, job, refusals
+from hvdtrain.compat.arithmetic import Arithmetic
 from hvdtrain.compat.choices import Average, Compression, Compressor
-from hvdtrain.compat.job import global_process_set
-from hvdtrain.compat.reduction import Reduction, require_no_groups
+from hvdtrain.compat.process_sets import global_process_set
+from hvdtrain.compat.reduction import Reduction
+from hvdtrain.compat.sharing import Sharing, trained_by
 from hvdtrain.errors import InputError
-from hvdtrain.parallel import gradient_allreduce, step_scope
+from hvdtrain.parallel import step_scope
 from hvdtrain.parallel.gradient_plan import Planner
-from hvdtrain.parallel.weighting import GradientWeights
+from hvdtrain.runtime import world
 
 # Of a graph: how many gradients of each kind it has reduced so far.
-_CALLS = Attachment[Counter[Reduction]]("reductions")
+_CALLS = Attachment[Counter[Hashable]]("reductions")
 
 
 @tf.autograph.experimental.do_not_convert
@@ -46,18 +48,40 @@ def DistributedGradientTape(
         refusals.refuse(
             "DistributedGradientTape in hvdtrain.fit or Loop", "use the plain tape, as the optimizer averages"
         )
-    arguments.require_supported(process_set, device_dense=device_dense, device_sparse=device_sparse)
-    require_no_groups(num_groups, groups)
-    return _Tape(gradtape, Reduction(compression, sparse_as_dense, arguments.operation(op), gradient_predivide_factor))
+    arguments.require_supported(device_dense=device_dense, device_sparse=device_sparse)
+    arguments.require_valid_groups(num_groups, groups)
+    reduction = Reduction(compression, sparse_as_dense, arguments.operation(op), gradient_predivide_factor)
+    return _Tape(gradtape, reduction, Sharing(process_set, reduction.op, scales_local=scale_local_gradients))
+
+
+@tf.autograph.experimental.do_not_convert
+def PartialDistributedGradientTape(
+    gradtape: tf.GradientTape,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = Compression.none,
+    sparse_as_dense: bool = False,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: object = None,
+    process_set: object = global_process_set,
+    local_layers: keras.Layer | Iterable[keras.Layer] | None = None,
+    scale_local_gradients: bool = True,
+) -> tf.GradientTape:
+    """`DistributedGradientTape`, except that the gradients of `local_layers` stay on this rank. They must be built."""
+    options = device_dense, device_sparse, compression, sparse_as_dense, op, gradient_predivide_factor
+    tape = DistributedGradientTape(gradtape, *options, num_groups, groups, process_set, scale_local_gradients)
+    for variable in trained_by(local_layers):
+        tape.register_local_source(variable)
+    return tape
 
 
 class _Tape:
-    def __init__(self, tape: tf.GradientTape, reduction: Reduction) -> None:
-        self._tape, self._reduction = tape, reduction
+    def __init__(self, tape: tf.GradientTape, reduction: Reduction, sharing: Sharing) -> None:
+        self._tape, self._reduction, self._sharing = tape, reduction, sharing
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("register_local_source", "get_local_and_global_gradients"):
-            refusals.refuse(name, refusals.LOCAL_VARIABLES)
         return getattr(self._tape, name)
 
     def __enter__(self) -> Self:
@@ -68,34 +92,36 @@ class _Tape:
         self._tape.__exit__(*error)
 
     @tf.autograph.experimental.do_not_convert
+    def register_local_source(self, source: "Variable | tf.Tensor") -> None:
+        """Keep the gradient of this variable or watched tensor on this rank."""
+        self._sharing.register(source)
+
+    @tf.autograph.experimental.do_not_convert
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None, use_generic_names: bool = False) -> Any:
-        """The reduced gradients, in the structure of `sources`. Every rank must call."""
+        """The reduced gradients, in the structure of `sources`. Every member of the process set must call."""
         job.place()
         flat = tf.nest.flatten(sources)
         grads = self._tape.gradient(target, flat, output_gradients)
-        of_variables = [index for index, source in enumerate(flat) if isinstance(source, keras.Variable | tf.Variable)]
-        reduced = self._of_variables([grads[index] for index in of_variables], [flat[index] for index in of_variables])
-        found = dict(zip(of_variables, reduced, strict=True))
-        results = [
-            self._linked(grad, found[index]) if index in found else self._of_tensor(grad)
-            for index, grad in enumerate(grads)
-        ]
+        shared = self._sharing.shared(flat)
+        of_variables = [index for index in shared if isinstance(flat[index], keras.Variable | tf.Variable)]
+        with self._sharing.members():
+            kind = self._reduction, world.subset()
+            own, variables = ([whole[index] for index in of_variables] for whole in (grads, flat))
+            reduced = self._reduction.reduced(_planner(kind, _call_site(kind)), own, variables)
+        found = dict(zip(of_variables, map(self._linked, own, reduced), strict=True))
+        found |= {index: self._of_tensor(grads[index]) for index in shared if index not in found}
+        results = [found[i] if i in found else self._sharing.of_local(grad) for i, grad in enumerate(grads)]
         return tf.nest.pack_sequence_as(sources, results)
 
-    def _of_variables(self, grads: list[Gradient], variables: list[Variable]) -> list[Gradient]:
-        """The path of an optimizer's gradients, up to the update."""
-        how = self._reduction
-        planner = _planner(how, _call_site(how))
-        if not grads:
-            return []
-        grads, forms = planner.conform(how.predivided(how.densified(grads), variables), variables)
-        if not any(forms):
-            return grads
-        weights = GradientWeights(None, [], None)
-        means, _ = gradient_allreduce.allreduce(
-            grads, forms, variables, weights, postscale=how.postscale(), as_float16=how.as_float16, leave_division=False
-        )
-        return [None if mean is None else tf.cast(mean, v.dtype) for mean, v in zip(means, variables, strict=True)]
+    @tf.autograph.experimental.do_not_convert
+    def get_local_and_global_gradients(
+        self, target: Any, sources: Any, output_gradients: Any = None, use_generic_names: bool = False
+    ) -> tuple[list[tuple[Variable, Gradient]], list[tuple[Variable, Gradient]]]:
+        """`gradient`, as pairs of a source and its gradient: those of the local sources, and those of the others."""
+        flat = tf.nest.flatten(sources)
+        pairs = list(zip(flat, self.gradient(target, flat, output_gradients), strict=True))
+        is_local = self._sharing.is_local
+        return [pair for pair in pairs if is_local(pair[0])], [pair for pair in pairs if not is_local(pair[0])]
 
     def _linked(self, own: Gradient, reduced: Gradient) -> Gradient:
         """Lets an outer tape differentiate `reduced`. As in Horovod, its gradient is reduced in the same way."""
@@ -108,12 +134,13 @@ class _Tape:
         if grad is None:
             return None
         how = self._reduction
-        scales = {"prescale_factor": 1 / how.predivisor, "postscale_factor": how.predivisor}
+        arithmetic = Arithmetic(how.op, 1 / how.predivisor, how.predivisor, how.compression)
         sent = tf.convert_to_tensor(grad) if how.sparse_as_dense else grad
-        return tensors.allreduce(sent, compression=how.compression, op=how.op, **scales)
+        with self._sharing.members():
+            return exchanges.allreduce([sent], arithmetic, "hvd_tape")[0]
 
 
-def _call_site(reduction: Reduction) -> Hashable:
+def _call_site(kind: Hashable) -> Hashable:
     """What stays the same when a function is traced again, and differs between its losses.
 
     Scripts make a new tape for every trace, but ranks must agree only once on which gradients a call has.
@@ -122,12 +149,12 @@ def _call_site(reduction: Reduction) -> Hashable:
         return None
     graph = graphs.current()
     calls = _CALLS.get_or_make(graph, Counter)
-    calls[reduction] += 1
+    calls[kind] += 1
     # TensorFlow numbers the branches and loop bodies that it traces.
-    return re.sub(r"_\d+$", "", graph.name), calls[reduction]
+    return re.sub(r"_\d+$", "", graph.name), calls[kind]
 
 
 @functools.cache
-def _planner(reduction: Reduction, call_site: Hashable) -> Planner:
+def _planner(kind: Hashable, call_site: Hashable) -> Planner:
     """One for each call of `gradient` in the script."""
-    return Planner()
+    return Planner(allows_join=True)

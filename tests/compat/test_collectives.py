@@ -135,6 +135,9 @@ def test_unusable_values_are_refused_and_the_job_goes_on(ranks):
             (lambda: hvd.allreduce(True), "cast them to int32"),
             (lambda: hvd.allreduce(keras.Input((1,))), "not a symbolic tensor"),
             (lambda: hvd.allreduce(slices, op=hvd.Max), "tf.convert_to_tensor"),
+            (lambda: hvd.allreduce(1, op=hvd.Adasum), "cast it to a floating-point type"),
+            (lambda: hvd.reducescatter(1.0), "give it that axis"),
+            (lambda: hvd.alltoall([1, 2], [0.5, 0.5]), "one whole number for each rank"),
             (lambda: hvd.broadcast_object(1, session=object()), "sessions; call broadcast_object without"),
             (tf.function(lambda: hvd.allgather_object(1), autograph=False), "call it outside"),
         ]:

@@ -92,6 +92,8 @@ def test_passes_between_updates_send_nothing(ranks):
         optimizer.apply([tf.ones(1)], [variable])
         hvd.DistributedOptimizer(optimizer, backward_passes_per_step=3)
         step, seen = tf.function(lambda: optimizer.apply([tf.ones(1) * world.rank], [variable])), []
+        # The ranks agree on their gradients as they trace.
+        step.get_concrete_function()
         for _ in range(4):
             before = arrivals.counts()["tensors"]
             step()
@@ -210,3 +212,28 @@ def test_tapes_gradient_can_be_differentiated_again(ranks, mode):
 
     # The mean loss is 2 w^3, so the penalty is 36 w^4.
     assert ranks.run(slope) == [144 * 2.0**3] * 2
+
+
+@on(2)
+def test_batch_norm_layers_take_fused_false_as_in_keras_2(ranks):
+    def normalise(world):
+        hvd.init()
+        layers = hvd.SyncBatchNormalization(fused=False), keras.layers.BatchNormalization(-1, fused=False)
+        assert layers[1].get_config().keys() == keras.layers.BatchNormalization().get_config().keys()
+        return layers[0](X[world.rank :: 2], training=True).numpy(), layers[1](X, training=True).numpy()[
+            world.rank :: 2
+        ]
+
+    for synchronised, whole in ranks.run(normalise):
+        assert_close([synchronised], [whole])
+
+
+@on(2)
+@pytest.mark.parametrize("shapes", [[(2,), (3,)], [(2,), (2, 2)]], ids=["shape", "number"])
+def test_ranks_that_train_different_variables_are_told_which(ranks, shapes):
+    def train(world):
+        hvd.init()
+        variables = [keras.Variable(np.zeros(length)) for length in shapes[world.rank]]
+        hvd.DistributedOptimizer(momentum()).apply([variable.value for variable in variables], variables)
+
+    assert all("the ranks' variables differ" in error for error in ranks.errors(train))

@@ -83,7 +83,8 @@ def test_every_name_of_horovod_is_here_or_refused_with_an_alternative():
 def test_signatures_are_those_of_horovod_tensorflow():
     files = ["__init__", "functions", "mpi_ops", "sync_batch_norm", "keras/callbacks"]
     expected = {name: found for file in files for name, found in theirs(f"tensorflow/{file}.py").items()}
-    expected |= theirs("common/basics.py") | {"load_model": theirs(FACADES[1])["load_model"]}
+    expected |= theirs("common/basics.py") | theirs("common/process_sets.py")
+    expected |= {name: theirs(FACADES[2])[name] for name in ("load_model", "PartialDistributedOptimizer")}
     assert {name: ours(name) for name in expected} == expected
     functions = {name for name in hvd.__all__ if inspect.isfunction(getattr(hvd, name))}
     assert functions | set(hvd.callbacks.__all__) <= set(expected)
@@ -92,7 +93,7 @@ def test_signatures_are_those_of_horovod_tensorflow():
 @pytest.mark.parametrize("file", [*FACADES[1:], "keras/callbacks.py"])
 def test_keywords_of_the_keras_modules_have_the_same_defaults(file):
     expected = theirs(file)
-    assert len(expected) == 5
+    assert len(expected) >= 5
     for name, found in expected.items():
         for keyword, default in found:
             # `horovod.keras` spells the same default as average=True.
@@ -109,6 +110,7 @@ def test_operations_have_horovods_numbers():
 
 def test_importing_leaves_tensorflow_for_init():
     source = "import sys, hvdtrain.compat as h; h.init, h.rank, h.Sum, h.Compression, h.keras.init, h.mpi_built"
+    source += ", h.ProcessSet([0]), h.global_process_set"
     assert "tensorflow" not in processes.succeed([sys.executable, "-c", f"{source}; print(*sys.modules)"]).stdout
 
 
@@ -133,9 +135,14 @@ def in_a_graph():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: hvd.init(process_sets="dynamic"), "process sets; use all ranks"),
-        (lambda: hvd.allgather([1], process_set=object()), "process sets; use all ranks"),
-        (lambda: hvd.allreduce(1.0, op=hvd.Adasum), "Adasum; use op=hvd.Average"),
+        (lambda: hvd.init(process_sets="static"), "give a list of hvd.ProcessSet"),
+        (lambda: hvd.init(process_sets=[[0]]), "not a process set"),
+        (lambda: hvd.ProcessSet([0, 0]), "give distinct ranks"),
+        (lambda: hvd.ProcessSet([]), "give distinct ranks"),
+        (lambda: hvd.allgather([1], process_set=object()), "not a process set"),
+        (lambda: hvd.reducescatter([1.0], op=hvd.Max), "op=hvd.Max in reducescatter; use hvd.allreduce"),
+        (lambda: hvd.allreduce(1.0, prescale_factor="2"), "give a Python number"),
+        (lambda: hvd.broadcast_([tf.ones(1)], 0), "use hvd.broadcast for a tensor"),
         (lambda: hvd.allreduce(1.0, op="mean"), "op 'mean' is unknown"),
         (lambda: hvd.allreduce(1.0, average=True, op=hvd.Sum), "pass only op"),
         (lambda: hvd.allreduce(1.0, compression="fp16"), "pass hvd.Compression.none"),
@@ -143,19 +150,20 @@ def in_a_graph():
         (in_a_graph, "sessions; run eagerly or in tf.function"),
         (lambda: hvd.DistributedOptimizer(tf.compat.v1.train.AdamOptimizer()), "pass one of keras.optimizers"),
         (lambda: hvd.DistributedOptimizer("adam"), "not a Keras 3 optimizer"),
-        (lambda: hvd.DistributedOptimizer(sgd(), op=hvd.Adasum), "Adasum; use op=hvd.Average"),
-        (lambda: hvd.DistributedOptimizer(sgd(), op=hvd.Max), "pass hvd.Average or hvd.Sum"),
-        (lambda: hvd.DistributedOptimizer(sgd(), groups=2), "groups; leave them out"),
+        (lambda: hvd.DistributedOptimizer(sgd(), op=hvd.Adasum, process_set=hvd.ProcessSet([0])), "use all ranks"),
+        (lambda: hvd.DistributedOptimizer(sgd(), op=hvd.Max), "pass hvd.Average, hvd.Sum or hvd.Adasum"),
+        (lambda: hvd.DistributedOptimizer(sgd(), groups=-2), "give a number of groups"),
         (lambda: hvd.DistributedOptimizer(sgd(), compression=object), "pass hvd.Compression.none"),
         (lambda: hvd.DistributedOptimizer(sgd(), backward_passes_per_step=0), "1 or more"),
         (lambda: hvd.DistributedOptimizer(sgd(), gradient_predivide_factor=0), "above 0"),
         (lambda: hvd.DistributedOptimizer(sgd(), op=hvd.Sum, gradient_predivide_factor=2), "drop it"),
         (lambda: hvd.DistributedOptimizer(sgd(gradient_accumulation_steps=2), backward_passes_per_step=2), "keep one"),
         (lambda: hvd.DistributedOptimizer(sgd(), None, "", "", hvd.Compression.none, False, 1, 0, 2), "by keyword"),
-        (lambda: hvd.DistributedOptimizer(sgd()).register_local_var(None), "a plain tape and optimizer"),
+        (lambda: hvd.DistributedOptimizer(sgd()).register_local_var(None), "pass one variable"),
+        (lambda: hvd.PartialDistributedOptimizer(sgd(), local_layers=["dense"]), "give a Keras layer"),
+        (lambda: hvd.PartialDistributedOptimizer(sgd(), local_layers=keras.layers.Dense(1)), "has no weights yet"),
         (lambda: hvd.DistributedGradientTape(None), "pass a tf.GradientTape"),
-        (lambda: hvd.DistributedGradientTape(tf.GradientTape(), num_groups=1), "leave them out"),
-        (lambda: hvd.DistributedGradientTape(tf.GradientTape()).register_local_source, "a plain tape and optimizer"),
+        (lambda: hvd.DistributedGradientTape(tf.GradientTape(), num_groups="1"), "give a number of groups"),
         (lambda: hvd.SyncBatchNormalization(fused=True), "fused=True; leave it out"),
         (lambda: hvd.load_model("model.keras", legacy_opts=True), "legacy_opts; leave it out"),
         (lambda: hvd.callbacks.BestModelCheckpoint("loss", 0, "min"), "pass mode by keyword"),
@@ -171,7 +179,7 @@ def test_unsupported_argument_is_refused_with_its_fix(call, message):
 def test_queries_describe_the_job(ranks):
     def ask(world):
         hvd.init(comm=world.comm)
-        with pytest.raises(InputError, match="a comm other than all ranks"):
+        with pytest.raises(InputError, match="give comm to the first call of init"):
             hvd.init(comm=[0])
         hvd.shutdown()
         assert not hvd.is_initialized()
