@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from hvdtrain.errors import InputError, SetupError
 from hvdtrain.runtime import bulk, control, environment, notices, supervision, world
 from hvdtrain.runtime.horovod import build_record, builder
-from hvdtrain.runtime.mpi import mpi_library, mpi_start
+from hvdtrain.runtime.mpi import members, mpi_library, mpi_start
 from hvdtrain.runtime.problem import NO_NCCL
 from hvdtrain.runtime.tf_startup import program_cache, startup_noise
 from hvdtrain.runtime.watch import arrivals, gpu, guard, signals, user_comm
@@ -28,13 +28,14 @@ if TYPE_CHECKING:
 _SEED_LIMIT = 2**32
 
 
-def start(seed: int | None, *, alone: bool = False, as_horovod: bool = False) -> World:
+def start(seed: int | None, *, alone: bool = False, as_horovod: bool = False, comm: object = None) -> World:
     """Make this process a rank, or return the world that it is already in.
 
     With `alone`, each process is placed as a rank but then forms a world of its own, and Horovod is
     never started. Benchmarks use this to measure a step without communication.
 
     With `as_horovod`, the script picks its GPU and seeds its generators, and the chief may exit after the others.
+    It may also give a `comm` of the processes that form the job.
     """
     if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= seed < _SEED_LIMIT):
         raise InputError(f"seed {seed!r} is not a whole number from 0 to {_SEED_LIMIT - 1}; choose one that is")
@@ -56,8 +57,9 @@ def start(seed: int | None, *, alone: bool = False, as_horovod: bool = False) ->
     programs = program_cache.enable()
     mpi = mpi_start.start(stall_seconds and stall_seconds + grace)
     mpi_start.require_usable(mpi)
-    node = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED, key=mpi.COMM_WORLD.Get_rank())
-    everyone = mpi.COMM_SELF if alone else mpi.COMM_WORLD
+    job = members.gather(comm, stall_seconds and stall_seconds + grace)
+    node = mpi.Intracomm(job.Split_type(mpi.COMM_TYPE_SHARED, key=job.Get_rank()))
+    everyone = mpi.COMM_SELF if alone else job
     control.connect(everyone)
     bulk.connect(everyone)
     watch, mpi_files = guard.start(everyone, stall_seconds), mpi_library.loaded_files()
@@ -74,7 +76,7 @@ def start(seed: int | None, *, alone: bool = False, as_horovod: bool = False) ->
     compatibility.require()
     with control.barrier("the end of init", grace):
         with startup_noise.filtered(show=everyone.Get_rank() == 0):
-            device, slowdowns = devices.claim(mpi.COMM_WORLD, node, script_picks_gpu=as_horovod)
+            device, slowdowns = devices.claim(job, node, script_picks_gpu=as_horovod)
         if alone:
             node = everyone
         else:
@@ -124,8 +126,9 @@ def _without_garbage_collection() -> Iterator[None]:
 
 def _start_horovod(hvd: ModuleType, everyone: MPI.Intracomm) -> None:
     from horovod.common.basics import HorovodBasics
+    from mpi4py import MPI
 
-    hvd.init()
+    hvd.init(None if everyone == MPI.COMM_WORLD else everyone)
     # This is another handle on the library that Horovod has already loaded.
     library = HorovodBasics(hvd.mpi_ops.__file__, "mpi_lib").MPI_LIB_CTYPES
     arrivals.follow_tensors(library)

@@ -51,7 +51,7 @@ def _zeros_of_host(topic: str, length: int) -> tuple[np.ndarray, bool]:
     from mpi4py import MPI
 
     with control.barrier(topic), contextlib.ExitStack() as cleanup:
-        host = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED, key=world.current().rank)
+        host = control.communicator().Split_type(MPI.COMM_TYPE_SHARED, key=world.current().rank)
         is_first, address = host.Get_rank() == 0, None
         if is_first:
             with contextlib.suppress(OSError):
@@ -93,7 +93,7 @@ def _sum_over_holders(topic: str, table: np.ndarray, *, is_holder: bool) -> None
     from mpi4py import MPI
 
     with control.barrier(topic):
-        holders = MPI.COMM_WORLD.Split(0 if is_holder else MPI.UNDEFINED, world.current().rank)
+        holders = control.communicator().Split(0 if is_holder else MPI.UNDEFINED, world.current().rank)
         if is_holder:
             for start in range(0, len(table), _PIECE):
                 holders.Allreduce(MPI.IN_PLACE, table[start : start + _PIECE])
