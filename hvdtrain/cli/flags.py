@@ -6,6 +6,10 @@ import typing
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
+from hvdtrain.files import urls
+from hvdtrain.files.locations import Location
+from hvdtrain.files.remote import RemotePath
+from hvdtrain.runtime import outages
 from hvdtrain.workloads.settings import Settings, flag_of
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
@@ -32,7 +36,7 @@ class Parser(argparse.ArgumentParser):
         return self.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}; see {self.prog} --help\n")
+        self.exit(2, f"{self.prog}: error: {urls.redacted(message)}; see {self.prog} --help\n")
 
 
 def command(commands: Commands, name: str, job: str, **defaults: object) -> Parser:
@@ -41,9 +45,16 @@ def command(commands: Commands, name: str, job: str, **defaults: object) -> Pars
     return added
 
 
-def path(text: str) -> Path:
+def location(text: str) -> Location:
+    found = outages.locate(text)
     # A shell leaves the tilde of --data=~/mnist as it is.
-    return Path(text).expanduser()
+    return found.expanduser() if isinstance(found, Path) else found
+
+
+def path(text: str) -> Path:
+    if isinstance(found := location(text), RemotePath):
+        raise argparse.ArgumentTypeError(f"{found} is not on a file system (copy it to one, or mount its bucket)")
+    return found
 
 
 def truth(text: str) -> bool:
@@ -66,9 +77,10 @@ def add_settings(parser: Parser, settings: type[Settings]) -> None:
     hints = typing.get_type_hints(settings)
     for field in dataclasses.fields(settings):
         kind, about = next(iter(typing.get_args(hints[field.name])), hints[field.name]), field.metadata
+        to_path = location if RemotePath in typing.get_args(hints[field.name]) else path
         required = field.default is dataclasses.MISSING
         options: dict[str, Any] = {
-            "type": path if kind is Path else kind,
+            "type": to_path if kind is Path else kind,
             "metavar": "{" + ",".join(about["choices"]) + "}" if about["choices"] else _METAVARS.get(kind),
         }
         if kind is bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from hvdtrain.cli import flags, launching, workloads
 from hvdtrain.errors import Explained, InputError
+from hvdtrain.files import urls
 from hvdtrain.runtime import environment, supervision
 from hvdtrain.runtime.horovod import builder
 from hvdtrain.runtime.launch import hosts, launchers
@@ -68,8 +69,8 @@ def _parser() -> flags.Parser:
     doctor.flag("--json", action="store_true", help="print one JSON object, for scripts")
 
     plot = command("plot", "draw the loss and accuracy of runs", handler=_plot)
-    plot.add_argument("runs", nargs="+", type=flags.path, metavar="RUN", help="a run folder or a .data file")
-    plot.flag("-o", "--output", type=flags.path, default="plot.png", metavar="PATH", help="default: %(default)s")
+    plot.add_argument("runs", nargs="+", type=flags.location, metavar="RUN", help="a run folder or a .data file")
+    plot.flag("-o", "--output", type=flags.location, default="plot.png", metavar="PATH", help="default: %(default)s")
 
     setup = command("setup", "build Horovod for the installed TensorFlow and MPI", handler=_setup)
     setup.flag("--force", action="store_true", help="build again, even if the build fits")
@@ -86,7 +87,7 @@ def _run(arguments: argparse.Namespace) -> None:
     request, program = launching.read(arguments), launchers.program_of(_program(arguments))
     if not arguments.dry_run:
         request.run(program)
-    print(request.describe(program))
+    print(request.describe(list(map(urls.redacted, program))))
 
 
 def _program(arguments: argparse.Namespace) -> list[str]:

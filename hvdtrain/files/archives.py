@@ -1,10 +1,12 @@
 """Reading the members of a zip file, such as a checkpoint or an `.npz` file, within the limits."""
 
 import io
+import os
 import tokenize
+import weakref
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -14,10 +16,22 @@ from hvdtrain.files import json_text, limits
 MALFORMED_ARRAY = (EOFError, OverflowError, RecursionError, SyntaxError, TypeError, ValueError, tokenize.TokenError)
 
 
+def opened(file: IO[bytes], name: object) -> zipfile.ZipFile:
+    """The archive in `file`, which is closed once the archive is no longer used. Messages call it `name`."""
+    try:
+        archive = zipfile.ZipFile(file)
+    except BaseException:
+        file.close()
+        raise
+    archive.filename = str(name)
+    weakref.finalize(archive, file.close)
+    return archive
+
+
 def require_modest(archive: zipfile.ZipFile, limit: limits.Limit | None = None) -> None:
     """Refuse, before any of it is unpacked, an archive that is going to be read in full."""
-    path = Path(str(archive.filename))
-    size = path.stat().st_size
+    assert archive.fp is not None
+    path, size = archive.filename, os.fstat(archive.fp.fileno()).st_size
     # A stored member cannot outgrow its archive. If it claims to, that is damage, which reading it reports.
     unpacked = sum(
         min(member.file_size, size) if member.compress_type == zipfile.ZIP_STORED else member.file_size
@@ -25,7 +39,7 @@ def require_modest(archive: zipfile.ZipFile, limit: limits.Limit | None = None) 
     )
     if limit:
         limit.require(unpacked, path)
-    limits.require_modest_expansion(unpacked, path)
+    limits.require_modest_expansion(unpacked, size, path)
 
 
 def read(archive: zipfile.ZipFile, name: str, limit: limits.Limit | None = None) -> bytes:

@@ -2,16 +2,21 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, Protocol
 
-_PARTIAL = ".partial-"
+PARTIAL = ".partial-"
+
+
+class _Folder(Protocol):
+    def glob(self, pattern: str, /) -> Iterable[Any]: ...
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path with the same suffix. When the block ends, that file is synced and renamed to `path`."""
-    partial = path.with_name(f"{_PARTIAL}{path.name}")
+    partial = path.with_name(f"{PARTIAL}{path.name}")
     try:
         yield partial
         sync(partial)
@@ -31,7 +36,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def sweep(folder: Path) -> None:
+def sweep(folder: _Folder) -> None:
     """Delete the temporary files that a killed process left in `folder`."""
-    for partial in folder.glob(f"{_PARTIAL}*"):
+    for partial in folder.glob(f"{PARTIAL}*"):
         partial.unlink(missing_ok=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 
 import matplotlib
 from matplotlib.backend_bases import FigureCanvasBase
@@ -10,15 +9,16 @@ from matplotlib.figure import Figure
 
 from hvdtrain.errors import InputError
 from hvdtrain.files import outputs
+from hvdtrain.files.locations import Location
 
 
-def require_format(output: Path) -> None:
+def require_format(output: Location) -> None:
     if output.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise InputError(f"{output} does not name a picture format; end it in .png, .svg or .pdf")
 
 
 @contextlib.contextmanager
-def drawing(output: Path, flag: str) -> Iterator[Figure]:
+def drawing(output: Location, flag: str) -> Iterator[Figure]:
     """Yields an empty figure, which is saved when the block ends."""
     require_format(output)
     # Labels hold the user's file names, in which Matplotlib would take $...$ for a formula.

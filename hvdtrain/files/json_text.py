@@ -2,11 +2,11 @@
 
 import itertools
 import json
-from pathlib import Path
 from typing import Any
 
 from hvdtrain.errors import InputError
 from hvdtrain.files import limits, text
+from hvdtrain.files.locations import Location
 
 _PIECE = 2**20
 # As signed bytes, a bracket that opens becomes 1, and one that closes -1.
@@ -15,7 +15,7 @@ _OTHERS = bytes(set(range(256)) - set(b'[{]}"'))
 
 
 @limits.within_memory
-def read(path: Path, advice: str, limit: limits.Limit) -> Any:
+def read(path: Location, advice: str, limit: limits.Limit) -> Any:
     """The file's value. `advice` ends the error message if the file cannot be opened."""
     content = text.read(path, advice, limit)
     _require_shallow(content, path)

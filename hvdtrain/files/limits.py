@@ -3,16 +3,16 @@
 import contextlib
 import functools
 import io
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import IO, Concatenate, ParamSpec, TypeVar
 
 from hvdtrain.errors import InputError
+from hvdtrain.files.locations import Location
 
 P = ParamSpec("P")
 T = TypeVar("T")
+L = TypeVar("L", bound=Location)
 
 _MIB, _GIB = 2**20, 2**30
 _WRONG_FILE = "check that it is the right file"
@@ -87,12 +87,12 @@ EXPANSION = Limit(100, "times its own size", "what a file unpacks to", "save it 
 _ANY_EXPANSION = 256 * _MIB
 
 
-def require_modest_expansion(unpacked: int, path: Path) -> None:
+def require_modest_expansion(unpacked: int, size: int, subject: object) -> None:
     if unpacked > _ANY_EXPANSION:
-        EXPANSION.require(unpacked / path.stat().st_size, path)
+        EXPANSION.require(unpacked / size, subject)
 
 
-def read_stream(stream: io.BufferedIOBase, limit: Limit, subject: object) -> bytes:
+def read_stream(stream: IO[bytes] | io.BufferedIOBase, limit: Limit, subject: object) -> bytes:
     """All that is left of a stream whose length may be unknown, or endless."""
     content = io.BytesIO()
     while piece := stream.read(_MIB):
@@ -101,18 +101,18 @@ def read_stream(stream: io.BufferedIOBase, limit: Limit, subject: object) -> byt
     return content.getvalue()
 
 
-def read_bytes(path: Path, limit: Limit) -> bytes:
+def read_bytes(path: Location, limit: Limit) -> bytes:
     """A plain file that is too large is refused unread."""
+    limit.require(path.stat().st_size, path)
     with path.open("rb") as file:
-        limit.require(os.fstat(file.fileno()).st_size, path)
         return read_stream(file, limit, path)
 
 
-def within_memory(reader: Callable[Concatenate[Path, P], T]) -> Callable[Concatenate[Path, P], T]:
+def within_memory(reader: Callable[Concatenate[L, P], T]) -> Callable[Concatenate[L, P], T]:
     """Make a reader name its file if that is within the limits, and still too much for a job with a cap on memory."""
 
     @functools.wraps(reader)
-    def guarded(path: Path, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def guarded(path: L, /, *args: P.args, **kwargs: P.kwargs) -> T:
         # Leaving the block frees what the reader held, which makes room for the message.
         with contextlib.suppress(MemoryError):
             return reader(path, *args, **kwargs)

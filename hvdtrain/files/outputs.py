@@ -5,10 +5,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from hvdtrain.errors import InputError
-from hvdtrain.files import atomic, run_layout
+from hvdtrain.files import atomic, run_layout, working_copies
+from hvdtrain.files.locations import Location
+from hvdtrain.files.remote import RemotePath
+from hvdtrain.files.scratch import Scratch
 
 
-def require_apart(output: Path, inputs: Iterable[Path], flag: str) -> None:
+def require_apart(output: Location, inputs: Iterable[Location], flag: str) -> None:
     """Refuse, before any work is done, an output that would destroy an input or a part of a run."""
     if any(_is_same(path, output) for path in inputs):
         raise InputError(f"{output} is one of the command's other files; choose another {flag}")
@@ -18,17 +21,24 @@ def require_apart(output: Path, inputs: Iterable[Path], flag: str) -> None:
         raise InputError(f"{output} is not a plain file; choose another {flag}")
 
 
-def _is_same(one: Path, other: Path) -> bool:
+def _is_same(one: Location, other: Location) -> bool:
+    if isinstance(one, RemotePath) or isinstance(other, RemotePath):
+        return one == other
     return one.samefile(other) if one.exists() and other.exists() else one.resolve() == other.resolve()
 
 
 @contextlib.contextmanager
-def writing(output: Path, flag: str) -> Iterator[Path]:
+def writing(output: Location, flag: str) -> Iterator[Path]:
     """Yields a temporary path, which replaces `output` unless the block raises. `flag` is named in errors."""
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with atomic.replacing(output.resolve()) as partial:
-            yield partial
+        if isinstance(target := working_copies.find(output), RemotePath):
+            with Scratch() as scratch:
+                yield (partial := scratch.path / target.name)
+                target.upload(partial)
+        else:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with atomic.replacing(target.resolve()) as partial:
+                yield partial
     except OSError as error:
         raise InputError(
             f"cannot write {output}: {error.strerror or error}; mend that, or choose another {flag}"

@@ -1,31 +1,51 @@
 """The names of the files in a run folder."""
 
 import re
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import overload
+
+from hvdtrain.files.locations import Location
+from hvdtrain.files.remote import RemotePath
 
 ARGUMENTS = "args.json"
 CONFIG = "config.json"
 RECORDS = "metrics.jsonl"
 RESTARTS = "restarts.jsonl"
 CHECKPOINTS = "checkpoints"
+LOCKS = "locks"
 
 
 def checkpoint_path(run_dir: Path, stage: int, step: int) -> Path:
     return run_dir / CHECKPOINTS / f"stage-{stage}-step-{step:010d}.zip"
 
 
-def checkpoint_step(path: Path) -> int | None:
+def checkpoint_step(path: Location) -> int | None:
     """The step in a checkpoint's file name, or None for any other name."""
     found = re.fullmatch(r"stage-\d+-step-(\d+)\.zip", path.name)
     return int(found[1]) if found else None
 
 
-def checkpoints(run_dir: Path, stage: int | None = None) -> list[Path]:
+@overload
+def checkpoints(run_dir: Path, stage: int | None = None) -> list[Path]: ...
+@overload
+def checkpoints(run_dir: RemotePath, stage: int | None = None) -> list[RemotePath]: ...
+def checkpoints(run_dir: Location, stage: int | None = None) -> Sequence[Location]:
     """The checkpoints of one stage, oldest first, or by default those of every stage."""
-    return sorted((run_dir / CHECKPOINTS).glob(f"stage-{'*' if stage is None else stage}-step-*.zip"))
+    found: Iterable[Location] = (run_dir / CHECKPOINTS).glob(f"stage-{'*' if stage is None else stage}-step-*.zip")
+    return sorted(found, key=lambda path: path.name)
 
 
-def belongs_to_run(path: Path) -> bool:
+def is_of_stage(checkpoint: str, stage: int) -> bool:
+    return checkpoint.startswith(f"stage-{stage}-")
+
+
+def outdated(checkpoints: Iterable[str], damaged: Collection[str], keep: int) -> list[str]:
+    """The names of one stage's checkpoints that are to be deleted, so that the newest `keep` whole ones stay."""
+    return [*damaged, *sorted(name for name in checkpoints if name not in damaged)[:-keep]]
+
+
+def belongs_to_run(path: Location) -> bool:
     """Whether a run writes to this path. The file need not exist yet."""
     if path.parent.name == CHECKPOINTS and path.name.startswith("stage-"):
         return True

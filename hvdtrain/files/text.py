@@ -2,18 +2,18 @@
 
 import codecs
 import io
-from pathlib import Path
 
 import webencodings
 
 from hvdtrain.errors import InputError
 from hvdtrain.files import limits
+from hvdtrain.files.locations import Location
 
 _END_OF_FILE = "\x1a"  # Ctrl-Z, which some Windows tools append
 
 
 @limits.within_memory
-def read(path: Path, advice: str, limit: limits.Limit = limits.SETTINGS) -> str:
+def read(path: Location, advice: str, limit: limits.Limit = limits.SETTINGS) -> str:
     """The file's text. `advice` ends the error message if the file cannot be opened."""
     try:
         content = limits.read_bytes(path, limit)
@@ -24,7 +24,7 @@ def read(path: Path, advice: str, limit: limits.Limit = limits.SETTINGS) -> str:
 
 
 @limits.within_memory
-def lines(path: Path, advice: str, table: limits.Table) -> dict[int, str]:
+def lines(path: Location, advice: str, table: limits.Table) -> dict[int, str]:
     """The lines that are not blank, stripped, by their number. Any of the three line endings ends a line."""
     content = io.IncrementalNewlineDecoder(None, translate=True).decode(read(path, advice, table.size), final=True)
     table.lines.require(content.count("\n") + (not content.endswith("\n")), path)

@@ -13,6 +13,8 @@ import numpy as np
 from hvdtrain.backend.variables import Variable, first_difference, layout_of, variables_of
 from hvdtrain.errors import InputError
 from hvdtrain.files import archives, atomic, json_text, limits
+from hvdtrain.files.drivers import RemoteError
+from hvdtrain.files.locations import Location
 from hvdtrain.storage import streamed
 from hvdtrain.storage.records import Json
 from hvdtrain.storage.streamed import Array, Streamed
@@ -61,12 +63,15 @@ class Checkpoint:
 
     @staticmethod
     @limits.within_memory
-    def read(path: Path, groups: Container[str] | None = None) -> "Checkpoint":
+    def read(path: Location, groups: Container[str] | None = None) -> "Checkpoint":
         """Check all of it, or of its `groups`, for damage. The file stays open for streaming, even if it is deleted."""
-        # A file that cannot be opened is not damaged.
-        path.open("rb").close()
         try:
-            return _unpack(zipfile.ZipFile(path), path, groups)
+            file = path.open("rb")
+        except RemoteError as error:
+            # A file that cannot be opened is not damaged, unless its storage says so.
+            raise (Damaged(error.strerror) if error.is_damage else error) from None
+        try:
+            return _unpack(archives.opened(file, path), path, groups)
         except (InputError, MemoryError):
             raise
         except Exception as error:
@@ -91,7 +96,7 @@ def _write_array(member: IO[bytes], array: Array) -> None:
         member.write(np.ascontiguousarray(piece, dtype).view(np.uint8).data)
 
 
-def _unpack(archive: zipfile.ZipFile, path: Path, groups: Container[str] | None) -> Checkpoint:
+def _unpack(archive: zipfile.ZipFile, path: Location, groups: Container[str] | None) -> Checkpoint:
     archives.require_modest(archive)
     meta = json_text.parse(archives.read(archive, "meta.json", limits.CHECKPOINT_META), f"meta.json in {path}")
     if meta["format"] > FORMAT:

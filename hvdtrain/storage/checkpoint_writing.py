@@ -90,7 +90,7 @@ class CheckpointWriting:
         try:
             yield
         except OSError as error:
-            failure = f"cannot write the checkpoint of step {step} to {self._folder.path}: {error.strerror or error}"
+            failure = f"cannot write the checkpoint of step {step} to {self._folder.work}: {error.strerror or error}"
             if last:
                 raise InputError(f"{failure}; mend that and run again, to continue from the last good one") from None
             if not self._failing:

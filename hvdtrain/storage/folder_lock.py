@@ -14,12 +14,38 @@ from pathlib import Path
 import filelock
 
 from hvdtrain.errors import InputError
+from hvdtrain.files.locations import Location
 from hvdtrain.runtime import notices
 
 # Jobs of different releases may use the same folder, and all must agree on this, so it must not change.
 _LEASE_SECONDS = 20.0
 _HEARTBEAT_SECONDS = 1.0
 _TRY_SECONDS = 0.3
+
+# A host and a process, if they are known.
+Holder = tuple[str, int] | None
+
+
+def _named(holder: Holder) -> str:
+    return f" (process {holder[1]} on {holder[0]})" if holder else ""
+
+
+def in_use(folder: Location, holder: Holder) -> InputError:
+    return InputError(
+        f"{folder} is in use by another job{_named(holder)}; wait for it to end, or choose another run folder"
+    )
+
+
+def waiting(folder: Location, holder: Holder, seconds: float) -> str:
+    return f"Waiting up to {seconds:.0f} s to see that the job{_named(holder)} which locked {folder} is dead"
+
+
+def taken_over(folder: Location, holder: Holder) -> InputError:
+    return InputError(f"another job{_named(holder)} took over {folder} while this one was held up; let that one finish")
+
+
+def unwritable(folder: Location, error: OSError) -> InputError:
+    return InputError(f"cannot write to {folder}: {error.strerror}; mend that, or choose another run folder")
 
 
 class FolderLock:
@@ -36,19 +62,13 @@ class FolderLock:
         while not self._try_acquire():
             waited, beat = time.monotonic() - started, self._heartbeat()
             if (first_beat and beat and beat != first_beat) or waited > 2 * _LEASE_SECONDS:
-                raise InputError(
-                    f"{self._folder} is in use by another job{self._holder()}; "
-                    "wait for it to end, or choose another run folder"
-                )
+                raise in_use(self._folder, self._owner())
             first_beat = first_beat or beat
             if waited > _LEASE_SECONDS:
                 self._remove_if_empty()
             if waited > 3 * _HEARTBEAT_SECONDS and not announced:
                 announced = True
-                notices.say(
-                    f"Waiting up to {_LEASE_SECONDS:.0f} s to see that the job{self._holder()} "
-                    f"which locked {self._folder} is dead"
-                )
+                notices.say(waiting(self._folder, self._owner(), _LEASE_SECONDS))
 
     def break_if_held_by(self, processes: Iterable[tuple[str, int]]) -> bool:
         """Remove the lock of one of these hosts and processes. Should that one still run, it stops on seeing this."""
@@ -64,9 +84,7 @@ class FolderLock:
         except filelock.Timeout:
             return False
         except OSError as error:
-            raise InputError(
-                f"cannot write to {self._folder}: {error.strerror}; mend that, or choose another run folder"
-            ) from None
+            raise unwritable(self._folder, error) from None
         return True
 
     def _remove_if_empty(self) -> None:
@@ -81,12 +99,9 @@ class FolderLock:
             return os.fstat(file.fileno()).st_mtime_ns
         return None
 
-    def _owner(self) -> tuple[str, int] | None:
+    def _owner(self) -> Holder:
         # In a container, filelock adds its namespace to the host's name.
         return (owner.hostname.partition("?")[0], owner.pid) if (owner := self._lease.owner) else None
-
-    def _holder(self) -> str:
-        return f" (process {owner[1]} on {owner[0]})" if (owner := self._owner()) else ""
 
     def require_held(self) -> None:
         """Raise if another job has taken the lock. Reads the file at most once a second, so any step may call it."""
@@ -95,9 +110,7 @@ class FolderLock:
                 self._next_check = time.monotonic() + _HEARTBEAT_SECONDS
                 self._lost = not self._is_ours() and not self._reacquire()
         if self._lost:
-            raise InputError(
-                f"another job{self._holder()} took over {self._folder} while this one was held up; let that one finish"
-            )
+            raise taken_over(self._folder, self._owner())
 
     def _is_ours(self) -> bool:
         owner = self._lease.owner

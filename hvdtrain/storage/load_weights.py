@@ -1,21 +1,23 @@
 """`load_weights`: one model out of a run's checkpoint, for use outside the run."""
 
 import os
-from pathlib import Path
 
 import keras
 
 from hvdtrain.backend import moments, private
 from hvdtrain.errors import InputError
 from hvdtrain.files import run_layout
+from hvdtrain.files.drivers import RemoteError
+from hvdtrain.files.locations import Location
+from hvdtrain.files.remote import RemotePath
 from hvdtrain.parallel import same_layers
-from hvdtrain.runtime import control, notices
+from hvdtrain.runtime import control, notices, outages
 from hvdtrain.storage import adapted_state, checkpoint, restoring
 from hvdtrain.storage.checkpoint import Checkpoint, Damaged
 
 
 def load_weights(
-    model: keras.Model, source: str | os.PathLike[str], *, step: int | None = None, name: str = "model"
+    model: keras.Model, source: str | os.PathLike[str] | RemotePath, *, step: int | None = None, name: str = "model"
 ) -> int:
     """Give a built `model` the weights of a checkpoint, and return its step. Every rank must call; the chief reads.
 
@@ -23,11 +25,11 @@ def load_weights(
     that the weights were trained with is refused.
 
     Args:
-        source: A checkpoint file, or a run folder.
+        source: A checkpoint file or a run folder, as a path or a URL.
         step: That of a checkpoint in the folder. By default the newest that is whole.
         name: The model's key in the `state` of a `Loop`.
     """
-    path, saved = control.with_files(_read, Path(source), step, name)
+    path, saved = control.with_files(_read, outages.locate(source), step, name)
     if difference := checkpoint.first_mismatch(saved, name, model):
         raise InputError(f"{path} has {difference[0]} where the model has {difference[1]}; build the same {name}")
     same_layers.require_same(model)
@@ -41,7 +43,7 @@ def load_weights(
     return int(saved.meta["position"]["step"])
 
 
-def _read(source: Path, step: int | None, name: str) -> tuple[Path, Checkpoint]:
+def _read(source: Location, step: int | None, name: str) -> tuple[Location, Checkpoint]:
     *newer, oldest = _candidates(source, step)
     for path in newer:
         try:
@@ -50,11 +52,13 @@ def _read(source: Path, step: int | None, name: str) -> tuple[Path, Checkpoint]:
             notices.warn(f"{path} is damaged or gone ({error}); trying the checkpoint before it")
     try:
         return oldest, _read_model(oldest, name)
+    except RemoteError:
+        raise
     except (Damaged, OSError) as error:
         raise InputError(f"{oldest} is not a whole checkpoint ({error}); choose another") from None
 
 
-def _candidates(source: Path, step: int | None) -> list[Path]:
+def _candidates(source: Location, step: int | None) -> list[Location]:
     """The checkpoint files to try, the newest first."""
     if not source.is_dir():
         return [source]
@@ -67,7 +71,7 @@ def _candidates(source: Path, step: int | None) -> list[Path]:
     return [files[found] for found in sorted(files, reverse=True) if step in (None, found)]
 
 
-def _read_model(path: Path, name: str) -> Checkpoint:
+def _read_model(path: Location, name: str) -> Checkpoint:
     saved = Checkpoint.read(path, (checkpoint.group_of(name), adapted_state.group_of(name)))
     if name not in saved.meta["state"]:
         raise InputError(f"{path} holds no {name!r}; choose from {', '.join(map(repr, saved.meta['state']))}")

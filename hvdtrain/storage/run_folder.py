@@ -1,8 +1,8 @@
 """The files of a run. Only the chief touches them, so no shared file system is needed."""
 
 import contextlib
+import functools
 import json
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -10,12 +10,14 @@ import keras
 
 from hvdtrain.errors import InputError
 from hvdtrain.files import atomic, json_text, limits, run_layout, text
-from hvdtrain.runtime import notices, supervision
+from hvdtrain.files.locations import Location
+from hvdtrain.runtime import control, notices, supervision
 from hvdtrain.runtime.scoped import assigned
 from hvdtrain.storage import records
 from hvdtrain.storage.background_writer import BackgroundWriter
 from hvdtrain.storage.checkpoint import Checkpoint, Damaged
-from hvdtrain.storage.folder_lock import FolderLock
+from hvdtrain.storage.local_home import LocalHome
+from hvdtrain.storage.remote_home import RemoteHome
 from hvdtrain.version import __version__
 
 FORMAT = 1
@@ -24,37 +26,38 @@ _CLOSING_SECONDS = 3.0
 
 
 class RunFolder:
-    """The folder as one stage sees it, which is one call of `fit` or one `Loop`. It keeps `keep` checkpoints."""
+    """The folder as one stage sees it, which is one call of `fit` or one `Loop`. It keeps `keep` checkpoints.
 
-    def __init__(self, path: Path, stage: int, keep: int, writer: BackgroundWriter) -> None:
-        self.path, self.writer, self._stage, self._keep = path, writer, stage, keep
-        self._lock = FolderLock(path)
-        self._damaged: set[Path] = set()
+    Attributes:
+        work: The local folder that the chief writes into. It is `path`, unless that is remote.
+    """
 
-    def _checkpoints(self, stage: int) -> list[Path]:
-        return run_layout.checkpoints(self.path, stage)
+    def __init__(self, path: Location, stage: int, keep: int, writer: BackgroundWriter) -> None:
+        self.path, self.writer, self._stage = path, writer, stage
+        self._home = LocalHome(path, stage, keep) if isinstance(path, Path) else RemoteHome(path, stage, keep)
+        self.work = self._home.work
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self._home, RemoteHome)
+
+    def _has_later_stage(self) -> bool:
+        return bool(self._home.checkpoints(self._stage + 1))
 
     def open(self, first_step: int = 0) -> Checkpoint | None:
         """Create and lock the folder, and return this stage's last whole checkpoint from `first_step` on."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            self._require_own_format()
+            self.writer.wait_for_all()
+            self._home.acquire()
         except OSError as error:
-            raise InputError(f"cannot create {self.path}: {error.strerror}; choose another run folder") from None
-        self._require_own_format()
-        self.writer.wait_for_all()
-        self._acquire()
+            raise InputError(
+                f"cannot use {self.path}: {error.strerror}; mend that, or choose another run folder"
+            ) from None
         return self.read_checkpoint(first_step)
 
-    def _acquire(self) -> None:
-        was_ours = (orders := supervision.orders()) and self._lock.break_if_held_by(orders.former_chiefs)
-        self._lock.acquire()
-        if was_ours:
-            # A former chief that is only cut off may write a few more lines. They go to the file that it has open.
-            with contextlib.suppress(OSError), atomic.replacing(self.path / run_layout.RECORDS) as partial:
-                shutil.copyfile(self.path / run_layout.RECORDS, partial)
-
     def read_checkpoint(self, first_step: int = 0) -> Checkpoint | None:
-        files = self._checkpoints(self._stage)
+        files = self._home.checkpoints(self._stage)
         for path in reversed(files):
             if (run_layout.checkpoint_step(path) or 0) < first_step:
                 return None
@@ -63,15 +66,20 @@ class RunFolder:
             except OSError as error:
                 raise InputError(f"cannot read {path}: {error.strerror}; mend that, or move it away") from None
             except Damaged as error:
-                self._damaged.add(path)
+                self._home.damaged.add(path.name)
                 notices.warn(f"{path} is damaged ({error}); trying the checkpoint before it")
         if files and not first_step:
             raise InputError(f"every checkpoint in {files[0].parent} is damaged; move them away to start again")
         return None
 
-    def close(self) -> None:
-        """Unlock the folder once its checkpoints are written. The wait is short, so that an error is reported soon."""
-        self.writer.finish_with(self._lock.release, _CLOSING_SECONDS)
+    def flush(self) -> None:
+        """Return once the files that have been written are in the folder, and not only in `work`."""
+        self._home.flush()
+
+    def close(self, *, in_haste: bool = True) -> None:
+        """Unlock the folder once its checkpoints are written. `in_haste`, so that an error is reported soon."""
+        seconds = control.FILE_SECONDS if self.is_remote and not in_haste else _CLOSING_SECONDS
+        self.writer.finish_with(functools.partial(self._home.release, seconds), seconds)
 
     def _require_own_format(self) -> None:
         config = self.path / run_layout.CONFIG
@@ -90,13 +98,13 @@ class RunFolder:
 
     def begin(self, config: Mapping[str, object], step: int) -> records.Records:
         """Make the folder ready for the steps of this stage that follow `step`, and open their records."""
-        if self._checkpoints(self._stage + 1):
+        if self._has_later_stage():
             raise InputError(
                 f"{self.path} holds a later stage of training, which more steps of this one would undo; "
                 "keep this stage as it was, or choose another run folder"
             )
         self._write_config(config)
-        return records.Records(self.path / run_layout.RECORDS, step)
+        return records.Records(self.work / run_layout.RECORDS, step)
 
     def _write_config(self, config: Mapping[str, object]) -> None:
         versions = {
@@ -105,10 +113,10 @@ class RunFolder:
             "keras": keras.__version__,
         }
         with self._writing():
-            (self.path / run_layout.CHECKPOINTS).mkdir(parents=True, exist_ok=True)
-            atomic.sweep(self.path)
-            atomic.sweep(self.path / run_layout.CHECKPOINTS)
-            with atomic.replacing(self.path / run_layout.CONFIG) as partial:
+            (self.work / run_layout.CHECKPOINTS).mkdir(parents=True, exist_ok=True)
+            atomic.sweep(self.work)
+            atomic.sweep(self.work / run_layout.CHECKPOINTS)
+            with atomic.replacing(self.work / run_layout.CONFIG) as partial:
                 partial.write_text(json.dumps(versions | dict(config), indent=2, default=str) + "\n")
 
     @contextlib.contextmanager
@@ -116,11 +124,11 @@ class RunFolder:
         try:
             yield
         except OSError as error:
-            raise InputError(f"cannot write to {self.path}: {error.strerror}; mend that, and run again") from None
+            raise InputError(f"cannot write to {self.work}: {error.strerror}; mend that, and run again") from None
 
     def catch_up(self, config: Mapping[str, object], lines: bytes) -> None:
         """Take the records of a snapshot. The folder may be new, or on a host that has missed part of the run."""
-        with self._writing(), atomic.replacing(self.path / run_layout.RECORDS) as partial:
+        with self._writing(), atomic.replacing(self.work / run_layout.RECORDS) as partial:
             partial.write_bytes(lines)
         self._write_config(config)
 
@@ -128,7 +136,7 @@ class RunFolder:
         """Add the job's restarts that the folder does not know of."""
         if (orders := supervision.orders()) is None or not orders.restarts:
             return
-        path = self.path / run_layout.RESTARTS
+        path = self.work / run_layout.RESTARTS
         with self._writing():
             known = text.lines(path, "move it away", limits.RECORDS).values() if path.exists() else []
             lines = dict.fromkeys([*known, *map(json.dumps, orders.restarts)])
@@ -137,26 +145,23 @@ class RunFolder:
 
     def has_unsaved_stage(self, step: int) -> bool:
         """Whether a later stage has taken steps after this one, and died before its first checkpoint."""
-        return not self._checkpoints(self._stage + 1) and records.has_steps_after(self.path / run_layout.RECORDS, step)
+        return not self._has_later_stage() and records.has_steps_after(self.work / run_layout.RECORDS, step)
 
     def require_held(self) -> None:
-        self._lock.require_held()
+        self._home.require_held()
 
     def save(self, checkpoint: Checkpoint, step: int) -> None:
-        """Older checkpoints are deleted only once this one and the records of its steps are on disk."""
+        """Older checkpoints are deleted only once this one and the records of its steps are in the folder."""
         self.require_held()
-        path = run_layout.checkpoint_path(self.path, self._stage, step)
+        path = run_layout.checkpoint_path(self.work, self._stage, step)
         with contextlib.suppress(FileNotFoundError):
-            atomic.sync(self.path / run_layout.RECORDS)
+            atomic.sync(self.work / run_layout.RECORDS)
         path.parent.mkdir(exist_ok=True)
         checkpoint.write(path)
-        damaged, self._damaged = self._damaged - {path}, set()
-        whole = [file for file in self._checkpoints(self._stage) if file not in damaged]
-        for old in [*damaged, *whole[: -self._keep]]:
-            old.unlink(missing_ok=True)
+        self._home.adopt(path)
 
     def export(self, name: str, model: keras.Model) -> None:
-        if self._checkpoints(self._stage + 1):
+        if self._has_later_stage():
             # The folder holds the model of a later stage, which must not be overwritten.
             return
         self.require_held()
@@ -166,15 +171,15 @@ class RunFolder:
                 self._export(name, model)
         except OSError as error:
             raise InputError(
-                f"cannot write {self.path / name}.keras: {error.strerror or error}; mend that, and run again"
+                f"cannot write {self.work / name}.keras: {error.strerror or error}; mend that, and run again"
             ) from None
 
     def _export(self, name: str, model: keras.Model) -> None:
         # Saving would warn that a sharded optimizer's state is left out, but the folder's checkpoints hold it.
         try:
-            with atomic.replacing(self.path / f"{name}.keras") as partial, notices.muted():
+            with atomic.replacing(self.work / f"{name}.keras") as partial, notices.muted():
                 model.save(partial)
         except (NotImplementedError, TypeError, ValueError):
             notices.warn(f"Keras needs a get_config to save {name} whole; writing {name}.weights.h5 instead")
-            with atomic.replacing(self.path / f"{name}.weights.h5") as partial, notices.muted():
+            with atomic.replacing(self.work / f"{name}.weights.h5") as partial, notices.muted():
                 model.save_weights(partial)

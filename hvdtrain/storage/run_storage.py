@@ -1,14 +1,14 @@
 """One call's use of its run folder: finding its stage, reading its checkpoint, and exporting its models."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 import keras
 
 from hvdtrain.backend.variables import variables_of
 from hvdtrain.errors import InputError
+from hvdtrain.files.locations import Location
 from hvdtrain.parallel import same_layers
-from hvdtrain.runtime import control, notices, supervision, world
+from hvdtrain.runtime import control, notices, outages, supervision, world
 from hvdtrain.storage import adapted_state, checkpoint
 from hvdtrain.storage.background_writer import BackgroundWriter
 from hvdtrain.storage.checkpoint import Checkpoint, State
@@ -26,13 +26,23 @@ class RunStorage:
     """
 
     def __init__(
-        self, path: Path | None, state: State, keep: int, stages: Stages, writer: BackgroundWriter, names: SnapshotNames
+        self,
+        path: Location | None,
+        state: State,
+        keep: int,
+        stages: Stages,
+        writer: BackgroundWriter,
+        names: SnapshotNames,
     ) -> None:
         self._state, self._stages, self._names = state, stages, names
         self.stage = stages.find(path, variables_of(state)) if path else Stage()
+        if path and self.stage.number:
+            # The folder has answered before, so silence is an outage.
+            path = outages.waiting_out(path)
         self.folder = RunFolder(path, self.stage.number, keep, writer) if path else None
-        self.snapshots = names.open(path, self.stage.number)
+        self.snapshots = names.open(self.folder, self.stage.number)
         self.is_ahead_of_folder, self._records = False, b""
+        self._was_left = False
 
     def open(self) -> Checkpoint | None:
         """Lock the folder, and return the newest checkpoint or snapshot. Every rank must call."""
@@ -62,7 +72,13 @@ class RunStorage:
 
     def close(self) -> None:
         if self.folder:
-            self.folder.close()
+            self.folder.close(in_haste=not self._was_left)
+
+    def flush(self) -> None:
+        """Return once a remote folder has all that has been written. Every rank must call."""
+        if self.folder and self.folder.is_remote:
+            # A large upload may rightly take any time. One that makes no progress ends with an error.
+            control.on_chief(self.folder.flush)
 
     def require_compatible(self, saved: Checkpoint | None) -> None:
         """Refuse the checkpoint of another model. The variables must have been built. Every rank must call."""
@@ -94,6 +110,7 @@ class RunStorage:
         for name, value in self._state.items():
             if self.folder and isinstance(value, keras.Model):
                 control.with_files(self.folder.export, name, value)
+        self.flush()
 
     def release_snapshots(self) -> None:
         if self.snapshots:
@@ -101,6 +118,7 @@ class RunStorage:
 
     def abandon(self) -> None:
         """The script has left the call, and may go on. Not collective."""
+        self._was_left = True
         if self.snapshots and self.folder is None:
             self.snapshots.discard()
 

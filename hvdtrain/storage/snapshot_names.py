@@ -6,7 +6,9 @@ from collections import deque
 from pathlib import Path
 
 from hvdtrain.files import run_layout
+from hvdtrain.files.locations import Location
 from hvdtrain.runtime import control, notices, supervision
+from hvdtrain.storage.run_folder import RunFolder
 from hvdtrain.storage.snapshots import Snapshots
 
 # The run folders have the calls that finished before these.
@@ -24,12 +26,12 @@ class SnapshotNames:
         self._opened: dict[str, Snapshots] = {}
         self._finished: deque[Snapshots] = deque()
 
-    def open(self, folder: Path | None, stage: int) -> Snapshots | None:
+    def open(self, folder: RunFolder | None, stage: int) -> Snapshots | None:
         """None if the job does not restart itself, or the call cannot be named. Every rank must call."""
         if (orders := supervision.orders()) is None:
             return None
         stack = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
-        own = f"{os.path.abspath(folder)} {stage}" if folder else repr(stack)  # noqa: PTH100
+        own = f"{_whole_name(folder.path)} {stage}" if folder else repr(stack)
         if (name := control.broadcast("the start of training", own)) in self._opened:
             self._opened[name].discard()
             notices.warn_once(
@@ -37,7 +39,7 @@ class SnapshotNames:
                 "give each turn a run_dir of its own"
             )
             return None
-        self._opened[name] = Snapshots(orders, name, folder / run_layout.RECORDS if folder else None)
+        self._opened[name] = Snapshots(orders, name, folder.work / run_layout.RECORDS if folder else None)
         return self._opened[name]
 
     def finish(self, snapshots: Snapshots, *, has_folder: bool) -> None:
@@ -46,3 +48,7 @@ class SnapshotNames:
         self._finished.append(snapshots)
         if len(self._finished) > _FINISHED_KEPT:
             self._finished.popleft().discard()
+
+
+def _whole_name(path: Location) -> str:
+    return os.path.abspath(path) if isinstance(path, Path) else str(path)  # noqa: PTH100

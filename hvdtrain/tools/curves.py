@@ -4,12 +4,12 @@ import csv
 import math
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from hvdtrain.errors import InputError
 from hvdtrain.files import json_text, limits, run_layout, text
+from hvdtrain.files.locations import Location
 
 _COMMENT_MARKS = ("#", "//", "```")
 # The first of these that occurs in a line separates its cells.
@@ -29,7 +29,7 @@ class Curves:
 
 
 @limits.within_memory
-def read(path: Path) -> Curves:
+def read(path: Location) -> Curves:
     if not path.exists():
         raise InputError(f"{path} does not exist; give a run folder or a .data file")
     if path.is_dir():
@@ -45,7 +45,7 @@ def read(path: Path) -> Curves:
     return _from_table(path, lines)
 
 
-def _from_records(path: Path, lines: list[tuple[int, str]]) -> Curves:
+def _from_records(path: Location, lines: list[tuple[int, str]]) -> Curves:
     entries = []
     for number, line in lines:
         try:
@@ -67,7 +67,7 @@ def _from_records(path: Path, lines: list[tuple[int, str]]) -> Curves:
     return Curves(name, _series(path, entries, "loss"), _series(path, entries, accuracy))
 
 
-def _series(path: Path, entries: list[dict[str, float | str | None]], key: str) -> np.ndarray:
+def _series(path: Location, entries: list[dict[str, float | str | None]], key: str) -> np.ndarray:
     try:
         values = [(entry["step"], entry[key]) for entry in entries if key in entry]
         points = [(step, math.nan if value is None else float(value)) for step, value in values]
@@ -76,7 +76,7 @@ def _series(path: Path, entries: list[dict[str, float | str | None]], key: str) 
         raise InputError(f"a {key} in {path} is not a number ({error}); mend it") from None
 
 
-def _from_table(path: Path, lines: list[tuple[int, str]]) -> Curves:
+def _from_table(path: Location, lines: list[tuple[int, str]]) -> Curves:
     rows: list[list[float]] = []
     for number, line in lines:
         cells = _cells(line)
@@ -116,7 +116,7 @@ def _number(cell: str) -> float | None:
         return None
 
 
-def _three_rows(path: Path, rows: list[list[float]]) -> np.ndarray:
+def _three_rows(path: Location, rows: list[list[float]]) -> np.ndarray:
     lengths = {len(row) for row in rows}
     if len(lengths) == 1:
         # A spreadsheet has too few columns for a long run, so people transpose the table.

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,13 +10,14 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from hvdtrain.files import figures, outputs
+from hvdtrain.files.locations import Location
 from hvdtrain.tools import curves
 from hvdtrain.tools.curves import Curves
 
 _SMOOTHED_POINTS = 100
 
 
-def plot(runs: Sequence[Path], output: Path) -> None:
+def plot(runs: Sequence[Location], output: Location) -> None:
     series = [curves.read(run) for run in runs]
     outputs.require_apart(output, runs, "--output")
     repeats = Counter(run.name for run in series)

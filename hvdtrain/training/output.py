@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from hvdtrain.data.counts import require_count
 from hvdtrain.errors import InputError
+from hvdtrain.files.remote import RemotePath
 
 KEPT_CHECKPOINTS = 3
 
@@ -14,7 +15,7 @@ KEPT_CHECKPOINTS = 3
 class Output:
     """`verbose` is 0 for nothing, 1 or "auto" for progress, and 2 for records only."""
 
-    run_dir: str | os.PathLike[str] | None
+    run_dir: str | os.PathLike[str] | RemotePath | None
     checkpoint_every: int | None
     keep_checkpoints: int
     verbose: int | str

@@ -5,6 +5,7 @@ from pathlib import Path
 import tensorflow as tf
 from horovod.tensorflow import mpi_ops
 
+from hvdtrain.files.locations import Location
 from hvdtrain.runtime import notices, world
 
 TIMELINE = "timeline.json"
@@ -15,8 +16,9 @@ _STEPS = 10
 class Profile:
     """Leaves out the first step, whose time is mostly compilation. Not collective."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, shown: Location) -> None:
+        """Write into `folder`, whose files end up in `shown`."""
+        self._folder, self._shown = folder, shown
         self._steps_begun = 0
         self._trace: tf.profiler.experimental.Trace | None = None
 
@@ -51,12 +53,12 @@ class Profile:
         if world.current().size > 1:
             mpi_ops.stop_timeline()
             if (self._folder / TIMELINE).is_file():
-                timeline = f", and Horovod's timeline to {self._folder / TIMELINE}"
+                timeline = f", and Horovod's timeline to {self._shown / TIMELINE}"
         try:
             tf.profiler.experimental.stop()
         except tf.errors.OpError as error:
             return notices.warn(f"cannot write the profile ({error.message}); training goes on without it")
-        return notices.say(f"Wrote TensorBoard's trace to {self._folder / 'plugins' / 'profile'}{timeline}")
+        return notices.say(f"Wrote TensorBoard's trace to {self._shown / 'plugins' / 'profile'}{timeline}")
 
     def close(self) -> None:
         if self._steps_begun < 2:

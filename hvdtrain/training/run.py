@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import NoReturn, Self
 
 import tensorflow as tf
@@ -14,7 +13,7 @@ from hvdtrain.data.position import RunLength
 from hvdtrain.parallel import broadcast, recurrent_state
 from hvdtrain.parallel.batch import Batch
 from hvdtrain.parallel.replicas import LocalStatistics
-from hvdtrain.runtime import control, notices, supervision
+from hvdtrain.runtime import control, notices, outages, supervision
 from hvdtrain.runtime.watch import guard, pace
 from hvdtrain.step import self_check
 from hvdtrain.storage.checkpoint import Checkpoint, State
@@ -66,7 +65,7 @@ class Run:
             cleanup.enter_context(pace.following())
             self.stragglers = cleanup.enter_context(contextlib.closing(Stragglers()))
             run_dir, self._every = control.broadcast("the start of training", (output.run_dir, output.checkpoint_every))
-            path, script = None if run_dir is None else Path(run_dir), script_state.current()
+            path, script = None if run_dir is None else outages.locate(run_dir), script_state.current()
             self._storage = RunStorage(
                 path, state, output.keep_checkpoints, script.stages, script.writer, script.snapshot_names
             )
@@ -150,7 +149,7 @@ class Run:
         output, position = self._output, self.status.position
         if self._folder:
             records = self._folder.begin(self.status.to_config(), position.step)
-            self._profile = Profile(self._folder.path) if output.profile else None
+            self._profile = Profile(self._folder.work, self._folder.path) if output.profile else None
         if output.verbose:
             last_step = self._length.last_step(self._feed, position)
             progress = Progress(position.step, last_step, output.shown, show_steps=output.verbose != 2)
@@ -215,7 +214,10 @@ class Run:
         self._losses.check_all()
         self.stragglers.excuse_chief()
         self._checkpoint_requested = False
-        return self._checkpointer.save(self.status.position.step, last=last)
+        is_saved = self._checkpointer.save(self.status.position.step, last=last)
+        if last:
+            self._storage.flush()
+        return is_saved
 
     def _capture(self) -> Checkpoint:
         # The records of a step must be on disk before a checkpoint that includes the step.

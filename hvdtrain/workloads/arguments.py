@@ -9,7 +9,9 @@ from typing import Any
 
 import hvdtrain
 from hvdtrain import InputError
-from hvdtrain.files import json_text, limits, outputs, run_layout
+from hvdtrain.files import json_text, limits, locations, outputs, run_layout
+from hvdtrain.files.locations import Location
+from hvdtrain.files.remote import RemotePath
 from hvdtrain.workloads.settings import Settings, flag_of
 
 FORMAT = 1
@@ -18,14 +20,14 @@ FORMAT = 1
 _NOT_STORED = ("run_dir", "steps", "resume", "profile")
 
 
-def is_new_run(run_dir: Path, workload: str) -> bool:
+def is_new_run(run_dir: Location, workload: str) -> bool:
     """Whether the folder has no checkpoint yet. Raises if its `args.json` is not this workload's."""
     if (run_dir / run_layout.ARGUMENTS).exists():
         _stored(run_dir, workload, "choose another run folder")
     return not run_layout.checkpoints(run_dir)
 
 
-def require_kept(run_dir: Path, workload: str, chosen: Mapping[str, object]) -> None:
+def require_kept(run_dir: Location, workload: str, chosen: Mapping[str, object]) -> None:
     """Refuse to change or drop a setting that a run was given. One that it lacked may be added when it resumes.
 
     This is for the flags that a message about the data asks for, which may come in the middle of a run.
@@ -42,7 +44,7 @@ def require_kept(run_dir: Path, workload: str, chosen: Mapping[str, object]) -> 
 
 
 def saved_on_start(
-    loop: "hvdtrain.Loop", run_dir: Path, workload: str, settings: Settings, **more: object
+    loop: "hvdtrain.Loop", run_dir: Location, workload: str, settings: Settings, **more: object
 ) -> Iterator["hvdtrain.Batch"]:
     """The loop's batches, with `args.json` written before the first. Every rank must iterate.
 
@@ -54,14 +56,21 @@ def saved_on_start(
         yield batch
 
 
-def write(run_dir: Path, workload: str, settings: Settings, **more: object) -> None:
+def write(run_dir: Location, workload: str, settings: Settings, **more: object) -> None:
     values = {key: value for key, value in dataclasses.asdict(settings).items() if key not in _NOT_STORED} | more
-    stored = {key: str(value.absolute()) if isinstance(value, Path) else value for key, value in values.items()}
+    stored = {key: _as_json(value) for key, value in values.items()}
     with outputs.writing(run_dir / run_layout.ARGUMENTS, "--run-dir") as partial:
         partial.write_text(json.dumps({"format": FORMAT, "workload": workload, **stored}, indent=2) + "\n")
 
 
-def read(run_dir: Path, workload: str, settings: type) -> dict[str, Any]:
+def _as_json(value: object) -> object:
+    """A URL is stored without its credentials."""
+    if isinstance(value, Path):
+        return str(value.absolute())
+    return str(value) if isinstance(value, RemotePath) else value
+
+
+def read(run_dir: Location, workload: str, settings: type) -> dict[str, Any]:
     """The stored values that are fields of the dataclass `settings`."""
     stored = _stored(run_dir, workload, f"name the folder of a run of `hvdtrain {workload} train`")
     hints = typing.get_type_hints(settings)
@@ -72,7 +81,7 @@ def read(run_dir: Path, workload: str, settings: type) -> dict[str, Any]:
     }
 
 
-def _stored(run_dir: Path, workload: str, advice: str) -> dict[str, object]:
+def _stored(run_dir: Location, workload: str, advice: str) -> dict[str, object]:
     path = run_dir / run_layout.ARGUMENTS
     stored = json_text.read(path, advice, limits.SETTINGS)
     if not isinstance(stored, dict) or stored.get("workload") != workload:
@@ -82,10 +91,10 @@ def _stored(run_dir: Path, workload: str, advice: str) -> dict[str, object]:
     return stored
 
 
-def _typed(path: Path, key: str, value: object, hint: type) -> object:
+def _typed(path: Location, key: str, value: object, hint: type) -> object:
     kinds = typing.get_args(hint) or (hint,)
     if Path in kinds and isinstance(value, str):
-        return Path(value)
+        return locations.of(value)
     if isinstance(value, kinds) or (float in kinds and isinstance(value, int)):
         return value
     raise InputError(f"{path} has {value!r} for {key}, which is not of type {kinds[0].__name__}; mend it")

@@ -3,12 +3,12 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
 import keras
 
 from hvdtrain import InputError
 from hvdtrain.files import json_text, run_layout, text
+from hvdtrain.files.locations import Location
 
 
 @contextlib.contextmanager
@@ -32,7 +32,7 @@ def optimizer_for(precision: str, optimizer: keras.Optimizer) -> keras.Optimizer
     return keras.optimizers.LossScaleOptimizer(optimizer) if needs_scaling(precision) else optimizer
 
 
-def require_unchanged(run_dir: Path, precision: str) -> None:
+def require_unchanged(run_dir: Location, precision: str) -> None:
     """Refuse mixed precision for an old run that stored no precision. `Loop` checks the runs that stored one."""
     path = run_dir / run_layout.CONFIG
     if precision == "float32" or not path.is_file() or not run_layout.checkpoints(run_dir):

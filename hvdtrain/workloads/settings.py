@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypedDict
 
 from hvdtrain import InputError
+from hvdtrain.files.locations import Location
 from hvdtrain.workloads.pixel_range import PixelRange
 
 JitCompile = bool | Literal["auto"]
@@ -77,7 +78,7 @@ class ImageSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings(Settings):
     data: Path | None = setting(None, "where the data is")
-    run_dir: Path | None = setting(None, "the folder to write to, and to resume from")
+    run_dir: Location | None = setting(None, "the folder to write to, and to resume from")
     seed: int | None = setting(0, "the seed of the weights, the order and all other randomness", least=0)
     steps: int | None = setting(None, "stop after this step; a later call with a larger value continues", least=1)
     checkpoint_every: int | None = setting(None, "steps between checkpoints (default: ten minutes)", least=1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from hvdtrain import InputError
 from hvdtrain.files import outputs
+from hvdtrain.files.locations import Location
 from hvdtrain.workloads import arguments
 from hvdtrain.workloads.cosmogan.maps import LogNormalFields, MapFile, Maps, chunks
 from hvdtrain.workloads.cosmogan.scaling import Scaling
@@ -59,7 +60,7 @@ def to_sample(settings: SampleSettings) -> tuple[TrainSettings, Scaling]:
     return trained, Scaling(**arguments.read(settings.run_dir, "cosmogan", Scaling))
 
 
-def trained_with(run_dir: Path) -> tuple[TrainSettings, Path | None]:
+def trained_with(run_dir: Location) -> tuple[TrainSettings, Path | None]:
     """A run's settings, and its data file. The file is returned separately because it may no longer exist."""
     stored = arguments.read(run_dir, "cosmogan", TrainSettings)
     data = stored.pop("data", None)

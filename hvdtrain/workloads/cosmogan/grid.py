@@ -1,18 +1,18 @@
 """A picture of several maps side by side."""
 
 import math
-from pathlib import Path
 
 import matplotlib
 import numpy as np
 from PIL import Image
 
 from hvdtrain.files import outputs
+from hvdtrain.files.locations import Location
 
 _GAP = 2
 
 
-def write(path: Path, maps: np.ndarray, shown: tuple[float, float]) -> None:
+def write(path: Location, maps: np.ndarray, shown: tuple[float, float]) -> None:
     """Draw channel 0 of `maps`, of shape (n * n, side, side, channels), with colours over the range `shown`."""
     across, side = math.isqrt(len(maps)), maps.shape[1] + _GAP
     shades = (maps[..., 0] - shown[0]) / max(shown[1] - shown[0], 1e-12)

@@ -1,13 +1,13 @@
 """Sets of maps: a memory-mapped `.npy` file, or log-normal fields that are made on demand."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from hvdtrain import InputError
 from hvdtrain.files import archives, limits
+from hvdtrain.files.locations import Location
 
 _CHUNK_VALUES = 2**21
 _FIELDS = 1024
@@ -34,7 +34,7 @@ def chunks(maps: Maps, most_values: float = np.inf) -> Iterator[tuple[range, np.
 class MapFile:
     """A `.npy` file of shape (N, H, W), (N, H, W, C) or (N, C, H, W), of any float type and byte order."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.name, stored = str(path), _opened(path)
         if stored.dtype.kind != "f":
             raise InputError(f"{path} holds {stored.dtype}; save the maps as floats, as with astype('float32')")
@@ -63,12 +63,12 @@ class MapFile:
 
 
 @limits.within_memory
-def _opened(path: Path) -> np.ndarray:
+def _opened(path: Location) -> np.ndarray:
     try:
         with path.open("rb") as file:
-            is_npy = file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
-        if is_npy:
-            return np.load(path, mmap_mode="r")
+            if file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
+                # NumPy maps a file only by a name, and the local copy of a remote file has no other.
+                return np.load(f"/proc/self/fd/{file.fileno()}", mmap_mode="r")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; give a .npy file of maps") from None
     except archives.MALFORMED_ARRAY as error:

@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
 import hvdtrain
 from hvdtrain.files import outputs
+from hvdtrain.files.locations import Location
 from hvdtrain.workloads.chunked import Store, compute_and_store
 from hvdtrain.workloads.cosmogan import data
 from hvdtrain.workloads.cosmogan.model import build_generator
@@ -41,7 +41,7 @@ def sample(settings: SampleSettings) -> None:
 
 
 @contextlib.contextmanager
-def _writing(path: Path, shape: tuple[int, ...]) -> Iterator[Store]:
+def _writing(path: Location, shape: tuple[int, ...]) -> Iterator[Store]:
     with outputs.writing(path, "--output") as partial, partial.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
         yield lambda _, maps: file.write(maps.astype("<f4").tobytes())

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from hvdtrain import InputError
+from hvdtrain.files.locations import Location
 from hvdtrain.workloads.settings import Settings, TrainingSettings, flag_of, setting
 
 _IGNORED = "has no effect; the original's scripts pass it"
@@ -14,8 +15,8 @@ _IGNORED = "has no effect; the original's scripts pass it"
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(TrainingSettings):
     data: Path | None = setting(None, "a .npy file of maps (default: log-normal fields)", alias="datafile")
-    run_dir: Path | None = setting(None, "the folder to write to, and to resume from, in place of the next two")
-    checkpoint_dir: Path = setting(Path("runs"), "the folder that holds experiments")
+    run_dir: Location | None = setting(None, "the folder to write to, and to resume from, in place of the next two")
+    checkpoint_dir: Location = setting(Path("runs"), "the folder that holds experiments")
     experiment: str = setting("cosmogan", "the name of this one")
     scale: str = setting("none", "how to bring the data within tanh's reach", choices=("none", "clip", "linear", "log"))
     augment: bool = setting(False, "turn and mirror each map at random")
@@ -67,15 +68,15 @@ class TrainSettings(TrainingSettings):
             )
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> Location:
         return self.run_dir or self.checkpoint_dir / self.experiment
 
 
 @dataclass(frozen=True, kw_only=True)
 class SampleSettings(Settings):
-    run_dir: Path = setting(MISSING, "the folder of the training run")
+    run_dir: Location = setting(MISSING, "the folder of the training run")
     count: int = setting(1000, "how many maps", least=1)
-    output: Path | None = setting(None, "the .npy file (default: generated.npy in the run folder)")
+    output: Location | None = setting(None, "the .npy file (default: generated.npy in the run folder)")
     noise_seed: int = setting(0, "each map follows from this and its number", least=0, alias="seed")
     checkpoint: int | None = setting(None, "the step of the generator (default: the newest)", least=1)
 
@@ -85,17 +86,17 @@ class SampleSettings(Settings):
             raise InputError(f"--seed is {self.noise_seed}; give less than {2**32}")
 
     @property
-    def file(self) -> Path:
+    def file(self) -> Location:
         return self.output or self.run_dir / "generated.npy"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ValidateSettings(Settings):
-    run_dir: Path | None = setting(None, "the folder of a run, which supplies the defaults of the next four")
+    run_dir: Location | None = setting(None, "the folder of a run, which supplies the defaults of the next four")
     data: Path | None = setting(None, "the real maps (default: the run's)", alias="datafile")
-    generated: Path | None = setting(None, "the generated maps (default: generated.npy in the run folder)")
-    output: Path | None = setting(None, "the JSON file of distances (default: validation.json)")
-    plot: Path | None = setting(None, "the figure (default: validation.png)")
+    generated: Location | None = setting(None, "the generated maps (default: generated.npy in the run folder)")
+    output: Location | None = setting(None, "the JSON file of distances (default: validation.json)")
+    plot: Location | None = setting(None, "the figure (default: validation.png)")
     channel: int = setting(0, "which channel to compare", least=0)
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from hvdtrain import InputError
-from hvdtrain.files import figures, outputs
+from hvdtrain.files import figures, locations, outputs
 from hvdtrain.workloads.cosmogan import comparison, data, picture
 from hvdtrain.workloads.cosmogan.comparison import Summary
 from hvdtrain.workloads.cosmogan.maps import MapFile, Maps
@@ -20,7 +20,7 @@ def validate(settings: ValidateSettings) -> None:
     folder, sets = settings.run_dir or Path(), _sets(settings)
     output, plot = settings.output or folder / "validation.json", settings.plot or folder / "validation.png"
     figures.require_format(plot)
-    inputs = [Path(maps.name) for maps in sets.values()]
+    inputs = [locations.of(maps.name) for maps in sets.values()]
     outputs.require_apart(output, inputs, "--output")
     outputs.require_apart(plot, [*inputs, output], "--plot")
     real = comparison.summarise(sets["real"], settings.channel)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hvdtrain import InputError
 from hvdtrain.files import outputs
+from hvdtrain.files.locations import Location
 from hvdtrain.workloads import arguments, images
 from hvdtrain.workloads.maskrcnn import coco, examples
 from hvdtrain.workloads.maskrcnn.coco import Dataset, Photo
@@ -37,7 +38,7 @@ def check(settings: TrainSettings | EvaluateSettings | PredictSettings) -> None:
             to_evaluate(settings)
 
 
-def trained_with(run_dir: Path) -> tuple[TrainSettings, Classes]:
+def trained_with(run_dir: Location) -> tuple[TrainSettings, Classes]:
     stored = arguments.read(run_dir, "maskrcnn", TrainSettings)
     stored.pop("data", None)
     return TrainSettings(**stored), Classes(**arguments.read(run_dir, "maskrcnn", Classes))
@@ -65,7 +66,7 @@ def _read(path: Path, folders: list[Path], given: TrainSettings | EvaluateSettin
     return dataset
 
 
-def to_evaluate(settings: EvaluateSettings) -> tuple[Dataset, Path]:
+def to_evaluate(settings: EvaluateSettings) -> tuple[Dataset, Location]:
     """The images, and the file for the results."""
     path, folders = _files(_with_data(settings))
     # Some tools give every split's file the same name, in a folder of its own.
@@ -76,7 +77,7 @@ def to_evaluate(settings: EvaluateSettings) -> tuple[Dataset, Path]:
 
 
 def to_predict(settings: PredictSettings) -> list[Photo]:
-    """The images to draw on. Each photo's `id` is the path of the picture to write."""
+    """The images to draw on. Each photo's `id` is the name of the picture to write."""
     trained, _ = trained_with(settings.run_dir)
     pixel_range = settings.black_and_white or trained.black_and_white
     if not settings.images.exists():
@@ -86,15 +87,15 @@ def to_predict(settings: PredictSettings) -> list[Photo]:
         paths = sorted(p for p in settings.images.iterdir() if p.suffix.lower() in images.SUFFIXES and p.name[0] != ".")
     if not paths:
         raise InputError(f"{settings.images} has no images; give a folder of JPEG or PNG files")
-    folder, stems = settings.output or settings.run_dir / "predictions", Counter(path.stem for path in paths)
-    if folder.exists() and folder.samefile(paths[0].parent):
+    folder, stems = settings.folder, Counter(path.stem for path in paths)
+    if isinstance(folder, Path) and folder.exists() and folder.samefile(paths[0].parent):
         raise InputError(f"{folder} holds the images themselves; choose another --output")
     photos, problems = [], []
     for place, path in enumerate(paths):
         try:
-            picture = folder / f"{path.stem if stems[path.stem] == 1 else path.name}_masks.jpg"
+            picture = f"{path.stem if stems[path.stem] == 1 else path.name}_masks.jpg"
             header = images.inspect(path, whole=coco.is_read_whole(place, len(paths)), pixel_range=pixel_range)
-            photos.append(Photo(str(picture), path, *header.upright, pixel_range=pixel_range))
+            photos.append(Photo(picture, path, *header.upright, pixel_range=pixel_range))
         except images.Undecodable as error:
             problems.append(f"{path}: {error}")
     if problems:

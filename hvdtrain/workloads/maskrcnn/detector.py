@@ -3,13 +3,13 @@
 import contextlib
 import json
 from collections.abc import Callable
-from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import hvdtrain
+from hvdtrain.files.locations import Location
 from hvdtrain.workloads.chunked import compute_and_store
 from hvdtrain.workloads.maskrcnn import box_head, canvas, results, rpn
 from hvdtrain.workloads.maskrcnn.coco import Photo
@@ -62,7 +62,7 @@ class _Canvases:
 def detect(
     photos: list[Photo],
     network: MaskRcnn,
-    checkpoint: tuple[Path, int | None],
+    checkpoint: tuple[Location, int | None],
     on_result: Callable[[Photo, list[Detection]], object],
 ) -> int:
     """Call `on_result` on the chief for each photo, and return the step of the weights. Every rank must call."""

@@ -1,10 +1,10 @@
 """Scoring a trained network on annotated photos."""
 
 import json
-from pathlib import Path
 
 import hvdtrain
 from hvdtrain.files import outputs
+from hvdtrain.files.locations import Location
 from hvdtrain.workloads import notices
 from hvdtrain.workloads.maskrcnn import data, detector, scoring
 from hvdtrain.workloads.maskrcnn.coco import Dataset
@@ -27,7 +27,7 @@ def evaluate(settings: EvaluateSettings) -> None:
     hvdtrain.on_chief(_report, dataset, found, output, step)
 
 
-def _report(dataset: Dataset, found: list[scoring.Result], output: Path, step: int) -> None:
+def _report(dataset: Dataset, found: list[scoring.Result], output: Location, step: int) -> None:
     try:
         print(f"Found {len(found):,} objects in the {len(dataset.photos):,} images of {dataset.source} at step {step}")
         with outputs.writing(output, "--output") as partial:

@@ -1,7 +1,6 @@
 """Drawing what a trained network finds in the user's images."""
 
 from collections import Counter
-from pathlib import Path
 
 import hvdtrain
 from hvdtrain.files import outputs
@@ -19,10 +18,10 @@ def predict(settings: PredictSettings) -> None:
 
     def draw(photo: Photo, detections: list[Detection]) -> None:
         kept = [one for one in detections if one["score"] >= settings.min_score]
-        with outputs.writing(Path(str(photo.id)), "--output") as partial:
+        with outputs.writing(output := settings.folder / str(photo.id), "--output") as partial:
             image = images.decode(photo.path, pixel_range=photo.pixel_range)
             picture.draw(image, kept, names).save(partial, "JPEG", quality=90)
         counts = Counter(names[one["label"] - 1] for one in kept)
-        print(f"{photo.id}: {', '.join(f'{count} {name}' for name, count in counts.items()) or 'nothing'}", flush=True)
+        print(f"{output}: {', '.join(f'{count} {name}' for name, count in counts.items()) or 'nothing'}", flush=True)
 
     detector.detect(photos, MaskRcnn(trained, len(names)), (settings.run_dir, settings.checkpoint), draw)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from hvdtrain import InputError
+from hvdtrain.files.locations import Location
 from hvdtrain.workloads.settings import ImageSettings, TrainingSettings, setting
 
 _SMALL: dict[str, Any] = {
@@ -42,7 +43,9 @@ class TrainSettings(ImageSettings, TrainingSettings):
     annotations: Path | None = setting(None, _ANNOTATIONS)
     images: Path | None = setting(None, _IMAGES)
     drawn_on: str | None = setting(None, f"{_DRAWN_ON} (default: as they show)", choices=_FRAMES)
-    run_dir: Path | None = setting(None, "the folder to write to, and to resume from (default: runs/maskrcnn-PRESET)")
+    run_dir: Location | None = setting(
+        None, "the folder to write to, and to resume from (default: runs/maskrcnn-PRESET)"
+    )
     preset: str = setting("published", "small has other defaults, for two cores", choices=("published", "small"))
     backbone: str = setting("resnet50", "the network under the pyramid", choices=("resnet18", "resnet50", "resnet101"))
     initial_checkpoint: str = setting("imagenet", "its first weights; also hf:OWNER/NAME, a file, or none")
@@ -86,25 +89,29 @@ class TrainSettings(ImageSettings, TrainingSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(ImageSettings):
-    run_dir: Path = setting(MISSING, _RUN)
+    run_dir: Location = setting(MISSING, _RUN)
     data: Path | None = setting(None, f"{_DATA} (default: the run's)")
     split: str = setting("val2017", "the part of --data")
     annotations: Path | None = setting(None, _ANNOTATIONS)
     images: Path | None = setting(None, _IMAGES)
     drawn_on: str | None = setting(None, f"{_DRAWN_ON} (default: the run's, or as they show)", choices=_FRAMES)
     checkpoint: int | None = setting(None, _CHECKPOINT, least=1)
-    output: Path | None = setting(None, "COCO results JSON (default: in the run folder)")
+    output: Location | None = setting(None, "COCO results JSON (default: in the run folder)")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictSettings(ImageSettings):
-    run_dir: Path = setting(MISSING, _RUN)
+    run_dir: Location = setting(MISSING, _RUN)
     images: Path = setting(MISSING, "an image, or a folder of them")
     checkpoint: int | None = setting(None, _CHECKPOINT, least=1)
-    output: Path | None = setting(None, "the folder for the pictures (default: predictions in the run folder)")
+    output: Location | None = setting(None, "the folder for the pictures (default: predictions in the run folder)")
     min_score: float = setting(0.5, "of what is drawn", least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.min_score > 1:
             raise InputError(f"--min-score is {self.min_score}; give 1 or less")
+
+    @property
+    def folder(self) -> Location:
+        return self.output or self.run_dir / "predictions"

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 import hvdtrain
+from hvdtrain.files.locations import Location
 from hvdtrain.workloads import arguments, notices, precision
 from hvdtrain.workloads.maskrcnn import data, examples, losses
 from hvdtrain.workloads.maskrcnn.coco import Dataset, Instance, Photo
@@ -90,7 +91,7 @@ def _kind(instance: Instance, photo: Photo) -> str:
     return "objects" if instance.has_mask else "objects with a box and no mask"
 
 
-def _announce(dataset: Dataset, run_dir: Path) -> None:
+def _announce(dataset: Dataset, run_dir: Location) -> None:
     kinds = Counter(_kind(one, photo) for photo in dataset.photos for one in photo.instances)
     counts = ", ".join(f"{kind}: {count:,}" for kind, count in kinds.most_common())
     print(f"Training on {len(dataset.photos):,} images ({counts}); writing to {run_dir}", flush=True)

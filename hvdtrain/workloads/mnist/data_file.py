@@ -1,13 +1,12 @@
 """The original script's `.data` file: rows of step, training loss, and test accuracy after the previous epoch."""
 
-from pathlib import Path
-
 import numpy as np
 
-from hvdtrain.files import json_text, limits, run_layout, text
+from hvdtrain.files import json_text, limits, outputs, run_layout, text
+from hvdtrain.files.locations import Location
 
 
-def write(run_dir: Path, num_gpus: int, batch_size: int) -> None:
+def write(run_dir: Location, num_gpus: int, batch_size: int) -> None:
     """Derive the file from `metrics.jsonl`, which also has the steps from before the run was resumed."""
     columns, accuracy, path = [], 0.0, run_dir / run_layout.RECORDS
     for number, line in text.lines(path, "check its permissions", limits.RECORDS).items():
@@ -15,4 +14,5 @@ def write(run_dir: Path, num_gpus: int, batch_size: int) -> None:
         columns.append((entry["step"], entry["loss"], accuracy))
         accuracy = entry.get("test_accuracy", accuracy)
     rows = np.array(columns, dtype=float).T
-    np.savetxt(run_dir / f"NUM_GPU - {num_gpus}, BATCH_SIZE - {batch_size}.data", rows, fmt="%.4e")
+    with outputs.writing(run_dir / f"NUM_GPU - {num_gpus}, BATCH_SIZE - {batch_size}.data", "--run-dir") as partial:
+        np.savetxt(partial, rows, fmt="%.4e")

@@ -10,6 +10,8 @@ import numpy as np
 
 from hvdtrain import InputError
 from hvdtrain.files import limits, outputs
+from hvdtrain.files.drivers import RemoteError
+from hvdtrain.files.locations import Location
 from hvdtrain.workloads.pixel_range import PixelRange
 from hvdtrain.workloads.reid.lists import ImageList
 
@@ -34,7 +36,7 @@ def aggregate(views: np.ndarray, aggregator: str) -> np.ndarray:
 
 @contextlib.contextmanager
 def writing(
-    path: Path, shape: tuple[int, int], views: Sequence[str], aggregator: str, **attributes: str | int
+    path: Location, shape: tuple[int, int], views: Sequence[str], aggregator: str, **attributes: str | int
 ) -> Iterator[Callable[[range, np.ndarray], None]]:
     """Yields a function that stores some rows' embeddings, given as (images, views, dimensions)."""
     with outputs.writing(path, "--filename") as partial, h5py.File(partial, "w") as file:
@@ -52,17 +54,19 @@ def writing(
 
 
 @limits.within_memory
-def read(path: Path, listed: ImageList) -> Embeddings:
+def read(path: Location, listed: ImageList) -> Embeddings:
     advice = f"write it with `hvdtrain reid embed --dataset {listed.source}`"
     if not path.is_file():
         raise InputError(f"{path} does not exist; {advice}")
     try:
-        with h5py.File(path, "r") as file:
+        with path.open("rb") as raw, h5py.File(raw, "r") as file:
             attributes = dict(file.attrs)
             if isinstance(attributes.get("format"), np.integer) and attributes["format"] > FORMAT:
                 raise InputError(f"{path} has format {attributes['format']}, from a later release; upgrade hvdtrain")
-            limits.require_modest_expansion(file["emb"].nbytes, path)
+            limits.require_modest_expansion(file["emb"].nbytes, path.stat().st_size, path)
             vectors = np.asarray(file["emb"][()])
+    except RemoteError:
+        raise
     except (OSError, KeyError, TypeError, AttributeError):
         raise InputError(f"{path} is not an HDF5 file with a dataset `emb`; {advice}") from None
     if vectors.ndim != 2 or len(vectors) != len(listed) or vectors.dtype.kind not in "fiu":

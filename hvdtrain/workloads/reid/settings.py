@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from hvdtrain import InputError
+from hvdtrain.files.locations import Location
+from hvdtrain.files.remote import RemotePath
 from hvdtrain.workloads import arguments
 from hvdtrain.workloads.settings import ImageSettings, LoopOptions, Settings, TrainingSettings, setting
 
@@ -28,7 +30,7 @@ class TrainSettings(ImageSettings, TrainingSettings):
     data: Path | None = setting(None, "a folder with train.csv and its images, in place of the next two")
     train_set: Path | None = setting(None, "a list with a row `identity,relative_path` for each image")
     image_root: Path | None = setting(None, f"{_ROOT} (default: beside the list)")
-    run_dir: Path | None = setting(
+    run_dir: Location | None = setting(
         None, "the folder to write to, and to resume from (default: runs/reid-MODEL)", alias="experiment_root"
     )
     resume: bool = setting(False, "take the flags that are not given from the run folder")
@@ -123,11 +125,11 @@ def _margin(text: str) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class EmbedSettings(ImageSettings):
-    run_dir: Path = setting(MISSING, "the folder of the training run", alias="experiment_root")
+    run_dir: Location = setting(MISSING, "the folder of the training run", alias="experiment_root")
     dataset: Path = setting(MISSING, "a list with a row `identity,relative_path` for each image")
     image_root: Path | None = setting(None, f"{_ROOT} (default: beside the list, or the run's)")
     checkpoint: str | None = setting(None, "a step, or a file; 0 is the untrained network (default: the newest)")
-    filename: Path | None = setting(None, "the HDF5 file, within the run folder (default: LIST_embeddings.h5)")
+    filename: Location | None = setting(None, "the HDF5 file, within the run folder (default: LIST_embeddings.h5)")
     batch_size: int = setting(256, "images at a time, over all ranks and with their flips and crops", least=1)
     flip_augment: bool = setting(False, "embed each image mirrored too")
     crop_augment: str | None = setting(
@@ -140,20 +142,21 @@ class EmbedSettings(ImageSettings):
     quiet: bool = setting(False, "print no progress")
 
     @property
-    def output(self) -> Path:
-        return self.run_dir / (self.filename or f"{self.dataset.stem}_embeddings.h5")
+    def output(self) -> Location:
+        name = self.filename or f"{self.dataset.stem}_embeddings.h5"
+        return name if isinstance(name, RemotePath) else self.run_dir / name
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(Settings):
     query_dataset: Path = setting(MISSING, "the list of queries")
-    query_embeddings: Path = setting(MISSING, "their HDF5 file")
+    query_embeddings: Location = setting(MISSING, "their HDF5 file")
     gallery_dataset: Path = setting(MISSING, "the list of the gallery")
-    gallery_embeddings: Path = setting(MISSING, "its HDF5 file")
+    gallery_embeddings: Location = setting(MISSING, "its HDF5 file")
     excluder: str = setting(MISSING, "which gallery images a query ignores", choices=("market1501", "duke", "diagonal"))
     metric: str | None = setting(None, "the distance (default: that of the training, or euclidean)", choices=METRICS)
     use_market_ap: bool = setting(False, "average precision by the trapezoid rule, as Market-1501's own script")
-    filename: Path | None = setting(None, "a JSON file for mAP, CMC and each query's AP")
-    plot: Path | None = setting(None, "a picture of the CMC curve, and of queries beside their nearest images")
+    filename: Location | None = setting(None, "a JSON file for mAP, CMC and each query's AP")
+    plot: Location | None = setting(None, "a picture of the CMC curve, and of queries beside their nearest images")
     image_root: Path | None = setting(None, f"{_ROOT}, for --plot (default: where they were embedded from)")
     batch_size: int = setting(256, "the most queries at a time", least=1)

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import hvdtrain
+from hvdtrain.files.locations import Location
 from hvdtrain.workloads import arguments, precision
 from hvdtrain.workloads.reid import data, detailed_logs
 from hvdtrain.workloads.reid.loss import Embedded, batch_hard
@@ -111,7 +112,7 @@ def train(settings: TrainSettings) -> None:
     hvdtrain.on_chief(print, f"The network is in {run_dir}; `hvdtrain reid embed` applies it", flush=True)
 
 
-def _announce(settings: TrainSettings, identities: list[str], run_dir: Path, *, is_new: bool) -> None:
+def _announce(settings: TrainSettings, identities: list[str], run_dir: Location, *, is_new: bool) -> None:
     if is_new and not settings.initial_checkpoint and settings.model_name != "small":
         print("Starting from random weights; the published results need --initial-checkpoint imagenet")
     counts = f"{len(identities):,} images of {len(set(identities)):,} identities"

@@ -1,0 +1,61 @@
+"""Temporary folders for large files, which the next job removes if their own was killed."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import shutil
+import socket
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Self
+
+
+class Scratch:
+    """A folder under TMPDIR. It exists from `make` until `remove`, or within a `with` block."""
+
+    def __init__(self) -> None:
+        # TMPDIR may be shared among hosts that cannot see each other's locks.
+        self._prefix = f"hvdtrain-scratch-{socket.gethostname()}-"
+        self.path = Path(tempfile.gettempdir()) / f"{self._prefix}{secrets.token_hex(8)}"
+        self._removal: weakref.finalize | None = None
+
+    def make(self) -> None:
+        for other in self.path.parent.glob(self._prefix + "?" * 16):
+            _remove_if_orphaned(other)
+        # The folder gets its name only once it is locked, or another job would take it for an orphan.
+        unnamed = Path(tempfile.mkdtemp(dir=self.path.parent))
+        descriptor = os.open(unnamed, os.O_RDONLY)
+        self._removal = weakref.finalize(self, _remove, self.path, descriptor, os.getpid())
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        unnamed.rename(self.path)
+
+    def remove(self) -> None:
+        if self._removal:
+            self._removal()
+
+    def __enter__(self) -> Self:
+        self.make()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+def _remove(folder: Path, descriptor: int, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+    os.close(descriptor)
+
+
+def _remove_if_orphaned(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            if os.fstat(descriptor).st_uid == os.getuid():
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,106 @@
+"""A run folder in remote storage. The chief works in a local copy, which a thread uploads.
+
+Training therefore never waits for the network, and nor do the ranks that send their shards for a checkpoint.
+"""
+
+import secrets
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from hvdtrain.errors import InputError
+from hvdtrain.files import atomic, run_layout, working_copies
+from hvdtrain.files.locations import Location
+from hvdtrain.files.remote import RemotePath
+from hvdtrain.files.scratch import Scratch
+from hvdtrain.runtime import notices, supervision
+from hvdtrain.storage.remote_lock import RemoteLock
+from hvdtrain.storage.uploader import Uploader
+from hvdtrain.storage.uploads import Uploads
+
+# How long a run that has ended or been stopped waits for an upload that makes no progress, and one that was left.
+_FLUSH_SECONDS = 600.0
+_LEAVING_SECONDS = 30.0
+
+
+class RemoteHome:
+    """It has the methods of `LocalHome`."""
+
+    def __init__(self, path: RemotePath, stage: int, keep: int) -> None:
+        self._path, self._scratch, self._lock = path, Scratch(), RemoteLock(path)
+        self.work = self._scratch.path / "run"
+        self._uploads = Uploads(self.work, path.with_patience(None), self._lock, stage, keep)
+        self.damaged = self._uploads.damaged
+        self._uploader: Uploader | None = None
+        self._found: list[RemotePath] = []
+
+    def acquire(self) -> None:
+        try:
+            self._scratch.make()
+            self.work.mkdir()
+        except OSError as error:
+            raise InputError(
+                f"cannot make a working copy of {self._path} in {self._scratch.path.parent}: {error.strerror}; "
+                "set TMPDIR to a folder with room for the checkpoints"
+            ) from None
+        self._lock.acquire(orders.former_chiefs if (orders := supervision.orders()) else ())
+        self._found = run_layout.checkpoints(self._path)
+        for path in self._path.glob("*"):
+            if path.name in (run_layout.RECORDS, run_layout.RESTARTS):
+                path.download(self.work / path.name)
+        if not self._path.is_in_object_store:
+            atomic.sweep(self._path)
+            atomic.sweep(self._path / run_layout.CHECKPOINTS)
+        self._uploads.start_from(path.name for path in self._found)
+        self._uploader = Uploader(self._uploads, self._finish)
+        working_copies.add(self.work, self._path)
+        if not self._found and run_layout.checkpoints(stray := Path(str(self._path))):
+            notices.warn(
+                f"{self._path} has no checkpoint, but the local folder {stray.absolute()} has, where an earlier "
+                "release put it; to continue that run, copy its files to the URL"
+            )
+
+    def checkpoints(self, stage: int) -> Sequence[Location]:
+        """Those that the folder had when it was locked."""
+        return [path for path in self._found if run_layout.is_of_stage(path.name, stage)]
+
+    def require_held(self) -> None:
+        self._lock.require_held()
+        if self._uploader:
+            self._uploader.require_running()
+
+    def adopt(self, checkpoint: Path) -> None:
+        assert self._uploader is not None
+        self._uploads.drop_overtaken()
+        self._uploader.ask()
+
+    def flush(self) -> None:
+        """Return once all that has been written is in the remote folder."""
+        assert self._uploader is not None
+        if failure := self._uploader.flush(_FLUSH_SECONDS):
+            raise InputError(self._rescue(failure))
+
+    def _rescue(self, failure: str) -> str:
+        """Keep the working copy beyond the end of the job, and say so."""
+        kept = self._scratch.path.with_name(f"hvdtrain-unsent-{secrets.token_hex(4)}")
+        working_copies.remove(self.work)
+        self.work.chmod(0o700)
+        self.work.rename(kept)
+        return (
+            f"cannot write to {self._path}: {failure}; copy the files in {kept} there, "
+            "or run again to continue from the last checkpoint that arrived"
+        )
+
+    def release(self, seconds: float) -> None:
+        """Upload what is left and unlock the folder. After `seconds`, that goes on in the background."""
+        working_copies.remove(self.work)
+        if self._uploader is None:
+            self._finish(None)
+        elif not sys.is_finalizing():
+            self._uploader.close(_LEAVING_SECONDS, seconds)
+
+    def _finish(self, failure: str | None) -> None:
+        if failure and run_layout.checkpoints(self.work):
+            notices.warn(self._rescue(failure))
+        self._lock.release()
+        self._scratch.remove()
