@@ -2,7 +2,6 @@
 
 import glob
 import os
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,9 @@ import tensorflow as tf
 from hvdtrain.backend.structures import Nested
 from hvdtrain.data.tfrecords.index import RecordIndex
 from hvdtrain.errors import InputError
-from hvdtrain.runtime import notices
+from hvdtrain.files.locations import Location
+from hvdtrain.files.remote import RemotePath
+from hvdtrain.runtime import notices, outages
 
 File = str | os.PathLike[str]
 
@@ -33,7 +34,7 @@ class TFRecords:
     Every rank must make it, after `init` and with all the shards. `len` is the number of records.
 
     Args:
-        files: A path or a pattern, or a list of them. The matches of a pattern are sorted.
+        files: A path, a URL or a pattern, or a list of them. The matches of a pattern are sorted.
         decode: Turns one serialised record into an example, such as `(x, y)`. It is traced, as for `Dataset.map`.
         augment: `augment(example, seed)` changes an example, in training only. `seed` is for
             `tf.random.stateless_*`, and is keyed by the step and the example's position in the global batch.
@@ -57,13 +58,21 @@ class TFRecords:
         return len(self._records.index)
 
 
-def _matches(pattern: str) -> list[Path]:
-    if re.match(r"\w+://", pattern):
-        raise InputError(f"{pattern} is not on a file system; copy the shards to one, or mount their bucket")
-    path = Path(pattern).expanduser()
+def _matches(pattern: str) -> list[Location]:
+    if isinstance(path := outages.locate(pattern), RemotePath):
+        return _remote_matches(path)
+    path = path.expanduser()
     if path.is_dir():
         raise InputError(f"{pattern} is a folder; give a pattern for the shards in it, such as {path / 'train-*'}")
     names = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
     if not (found := sorted(filter(Path.is_file, names))):
         raise InputError(f"no file matches {pattern}; check the path, which must exist on every host")
     return [match.absolute() for match in found]
+
+
+def _remote_matches(pattern: RemotePath) -> list[Location]:
+    if found := pattern.matches():
+        return list(map(outages.waiting_out, found))
+    if pattern.is_dir():
+        raise InputError(f"{pattern} is a folder; give a pattern for the shards in it, such as {pattern / 'train-*'}")
+    raise InputError(f"no file matches {pattern}; check the URL")

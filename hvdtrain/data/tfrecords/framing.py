@@ -1,14 +1,14 @@
 """The framing of a TFRecord file: a record is a length, the length's checksum, the data, and the data's checksum."""
 
-import os
 import struct
-from pathlib import Path
 
 import google_crc32c
 import numpy as np
 
+from hvdtrain.data.tfrecords import ranges
 from hvdtrain.errors import InputError
 from hvdtrain.files import limits
+from hvdtrain.files.locations import Location
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 # The first bytes of gzip and zlib files.
@@ -21,14 +21,13 @@ def _checksum(data: bytes) -> int:
 
 
 @limits.within_memory
-def offsets(path: Path) -> np.ndarray:
-    """The offset of each record, followed by the size of the file. Only the records' headers are read."""
+def offsets(path: Location) -> np.ndarray:
+    """The offset of each record, followed by the size of the file. Only the records' headers are looked at."""
     found = [0]
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
+    size = path.stat().st_size
+    with ranges.scanning(path) as read_range:
         while (start := found[-1]) < size:
-            file.seek(start)
-            header = file.read(_HEADER.size)
+            header = read_range(start, start + _HEADER.size)
             length, checksum = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
             if len(header) == _HEADER.size and checksum != _checksum(header[:8]):
                 raise _damaged(path, start, len(found) - 1) if start else _not_tfrecords(path, header)
@@ -43,9 +42,8 @@ def offsets(path: Path) -> np.ndarray:
     return np.array(found, np.int64)
 
 
-def read(descriptor: int, start: int, end: int, path: Path, number: int) -> bytes:
-    """The data of the record `number`, which lies between the offsets `start` and `end`."""
-    framed = os.pread(descriptor, end - start, start)
+def unframe(framed: bytes, start: int, end: int, path: Location, number: int) -> bytes:
+    """The data of the record `number`, from what was read between the offsets `start` and `end`."""
     if len(framed) < end - start:
         raise InputError(
             f"{path} is truncated inside record {number}, at offset {start}; write or copy the shard again"
@@ -56,11 +54,11 @@ def read(descriptor: int, start: int, end: int, path: Path, number: int) -> byte
     return data
 
 
-def _damaged(path: Path, start: int, number: int) -> InputError:
+def _damaged(path: Location, start: int, number: int) -> InputError:
     return InputError(f"{path} is damaged in record {number}, at offset {start}; write or copy the shard again")
 
 
-def _not_tfrecords(path: Path, header: bytes) -> InputError:
+def _not_tfrecords(path: Location, header: bytes) -> InputError:
     if header.startswith(_COMPRESSED):
         return InputError(f"{path} is compressed, so a rank cannot seek to its own records; unpack it first")
     return InputError(f"{path} is not a TFRecord file; give a pattern that matches the shards only")

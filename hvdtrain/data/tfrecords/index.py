@@ -7,7 +7,6 @@ shards then go into one table, which the ranks of a host share.
 
 import contextlib
 import hashlib
-import os
 import tempfile
 import zipfile
 import zlib
@@ -18,9 +17,10 @@ from typing import NamedTuple
 import numpy as np
 import platformdirs
 
-from hvdtrain.data.tfrecords import framing, shared_table
+from hvdtrain.data.tfrecords import framing, ranges, shared_table
 from hvdtrain.errors import InputError
 from hvdtrain.files import archives
+from hvdtrain.files.locations import Location
 from hvdtrain.runtime import control, notices, world
 
 _FORMAT = 1
@@ -48,7 +48,7 @@ class RecordLocation(NamedTuple):
 class RecordIndex:
     """Numbers the records of all the shards from 0. If there are other ranks, every rank must make it."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Location]) -> None:
         summaries, own = _index_shards(paths)
         self.paths, self.counts = paths, [summary.records for summary in summaries]
         self._fingerprint = zlib.crc32("".join(summary.key for summary in summaries).encode())
@@ -78,7 +78,7 @@ class RecordIndex:
         return start, end
 
 
-def _index_shards(paths: Sequence[Path]) -> tuple[list[_Summary], dict[int, np.ndarray]]:
+def _index_shards(paths: Sequence[Location]) -> tuple[list[_Summary], dict[int, np.ndarray]]:
     """A summary of every shard, and the offsets of those that this rank has indexed, by their number."""
     own: dict[int, np.ndarray] = {}
 
@@ -114,7 +114,7 @@ def _require_same(lists: list[list[tuple[str, int]]]) -> None:
             raise InputError(f"ranks 0 and {rank} have different shards: {how}; give every rank the same list of all")
 
 
-def _index_shard(path: Path) -> ShardIndex:
+def _index_shard(path: Location) -> ShardIndex:
     try:
         key = _key(path, path.stat().st_size)
         entry = platformdirs.user_cache_path("hvdtrain") / f"tfrecord-index-{_FORMAT}" / f"{key}.npz"
@@ -125,13 +125,12 @@ def _index_shard(path: Path) -> ShardIndex:
     return ShardIndex(key, offsets)
 
 
-def _key(path: Path, size: int) -> str:
+def _key(path: Location, size: int) -> str:
     """A hash of the size and of samples of the content. A change that it misses fails a record's own checksum."""
     digest = hashlib.sha256(str(size).encode())
-    with path.open("rb", buffering=0) as file:
-        for sample in range(_SAMPLES):
-            start = max(size - _SAMPLE_BYTES, 0) * sample // (_SAMPLES - 1)
-            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
+    starts = [max(size - _SAMPLE_BYTES, 0) * sample // (_SAMPLES - 1) for sample in range(_SAMPLES)]
+    for content in ranges.read_all(path, [(start, min(start + _SAMPLE_BYTES, size)) for start in starts]):
+        digest.update(content)
     return digest.hexdigest()[:32]
 
 

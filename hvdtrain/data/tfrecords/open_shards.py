@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from hvdtrain.files.locations import Location
 from hvdtrain.runtime import notices
 
 # `select` works only on descriptors below this, so they are left to the rest of the process.
@@ -17,28 +18,35 @@ _ROOM = 4
 
 
 class OpenShards:
-    """Opens each shard when it is first read. Several threads may use it at once."""
+    """Opens each local shard when it is first read. Several threads may use it at once."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Location]) -> None:
         self._paths = paths
         self._kept: dict[int, int] = {}  # descriptors, by the number of their shard
         weakref.finalize(self, _close, self._kept)
-        limit = _raise_limit(_SELECTABLE + _ROOM * len(paths))
+        count = sum(isinstance(path, Path) for path in paths)
+        limit = _raise_limit(_SELECTABLE + _ROOM * count)
         first = min(_SELECTABLE, limit // 2)
         # All inputs keep their shards within these numbers, so that together they cannot use up the limit.
         self._numbers = range(first, limit - (limit - first) // 4)
-        if len(self._numbers) < len(paths):
+        if len(self._numbers) < count:
             notices.warn_once(
-                f"a rank may have only {limit} files open, so at most {len(self._numbers)} of the {len(paths)} shards "
+                f"a rank may have only {limit} files open, so at most {len(self._numbers)} of the {count} shards "
                 "stay open and the others are opened for each record; raise `ulimit -Hn`, or write fewer shards"
             )
 
+    def read(self, shard: int, start: int, end: int) -> bytes:
+        if not isinstance(path := self._paths[shard], Path):
+            return path.read_range(start, end)
+        with self._descriptor(shard, path) as descriptor:
+            return os.pread(descriptor, end - start, start)
+
     @contextlib.contextmanager
-    def descriptor(self, shard: int) -> Iterator[int]:
+    def _descriptor(self, shard: int, path: Path) -> Iterator[int]:
         if (kept := self._kept.get(shard)) is not None:
             yield kept
             return
-        opened = os.open(self._paths[shard], os.O_RDONLY)
+        opened = os.open(path, os.O_RDONLY)
         try:
             self._keep(shard, opened)
             yield opened

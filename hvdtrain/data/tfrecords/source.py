@@ -14,6 +14,8 @@ from hvdtrain.data.tfrecords.dataset import TFRecords
 from hvdtrain.data.tfrecords.index import RecordLocation
 from hvdtrain.data.tfrecords.open_shards import OpenShards
 from hvdtrain.errors import InputError
+from hvdtrain.files import drivers
+from hvdtrain.files.remote import RemotePath
 from hvdtrain.parallel import randomness
 from hvdtrain.runtime import notices
 from hvdtrain.runtime.devices import cores
@@ -21,6 +23,8 @@ from hvdtrain.runtime.threads import DaemonPool
 
 # These threads mostly wait for the disk, so their number does not depend on the cores.
 _READERS = 8
+# Remote records that follow each other, as they do unless they are shuffled, are fetched together up to this size.
+_REQUEST_BYTES = 4 * 2**20
 
 
 class TFRecordSource:
@@ -29,7 +33,8 @@ class TFRecordSource:
     def __init__(self, x: TFRecords, *, training: bool) -> None:
         self._index, self._decode_record = x._records.index, x._records.decode
         self._augment = x._records.augment if training else None
-        self._pool = DaemonPool(_READERS)
+        in_store = any(isinstance(path, RemotePath) and path.is_in_object_store for path in self._index.paths)
+        self._pool = DaemonPool(drivers.CONNECTIONS if in_store else _READERS)
         self._shards = OpenShards(self._index.paths)
         specs = tf.TensorSpec([None], tf.string), tf.TensorSpec([None, 2], tf.int64)
         with tf.device("/CPU:0"):
@@ -58,7 +63,7 @@ class TFRecordSource:
 
     def load(self, indices: np.ndarray, rngs: RowRngs | None) -> Nested[Array]:
         locations = self._index.locate(indices)
-        records = self._pool.map(self._read, locations)
+        records = [record for group in self._pool.map(self._read, self._grouped(locations)) for record in group]
         seeds = np.zeros((len(indices), 2), np.int64)
         if self._augment and rngs:
             seeds = np.stack([rngs(row).integers(2**31, size=2) for row in range(len(indices))])
@@ -86,13 +91,34 @@ class TFRecordSource:
                 )
         return InputError(f"the examples cannot be stacked ({_reason(error)}); resize or pad them to one shape")
 
-    def _read(self, location: RecordLocation) -> bytes:
-        path = self._index.paths[location.shard]
+    def _grouped(self, locations: list[RecordLocation]) -> list[list[RecordLocation]]:
+        """The records of each read."""
+        groups: list[list[RecordLocation]] = []
+        for location in locations:
+            if groups and self._extends(groups[-1], location):
+                groups[-1].append(location)
+            else:
+                groups.append([location])
+        return groups
+
+    def _extends(self, group: list[RecordLocation], location: RecordLocation) -> bool:
+        return (
+            isinstance(self._index.paths[location.shard], RemotePath)
+            and location == (group[-1].shard, group[-1].number + 1)
+            and self._index.byte_range(location)[1] - self._index.byte_range(group[0])[0] <= _REQUEST_BYTES
+        )
+
+    def _read(self, group: list[RecordLocation]) -> list[bytes]:
+        path, spans = self._index.paths[group[0].shard], list(map(self._index.byte_range, group))
+        first = spans[0][0]
         try:
-            with self._shards.descriptor(location.shard) as descriptor:
-                return framing.read(descriptor, *self._index.byte_range(location), path, location.number)
+            content = self._shards.read(group[0].shard, first, spans[-1][1])
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}; mend that, and run again") from None
+        return [
+            framing.unframe(content[start - first : end - first], start, end, path, location.number)
+            for location, (start, end) in zip(group, spans, strict=True)
+        ]
 
 
 def _reason(error: tf.errors.OpError) -> str:
