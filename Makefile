@@ -8,7 +8,7 @@ MPICH_TESTS := tests/runtime/launch tests/runtime/watch tests/cli/test_run.py te
 BUILD_INPUTS := setup.cfg $(wildcard $(addprefix hvdtrain/runtime/horovod/,patching.py patches/*/* kernels/* nccl/*))
 SHELL_SCRIPTS := .ci/run $(wildcard */*.sh */*.sbatch tests/*/*.sh)
 
-.PHONY: setup demo quick oldest-keras hub test nccl gpu long mpich slurm installs lint docs bench chaos
+.PHONY: setup demo quick oldest-keras hub s3-server test nccl gpu long mpich slurm installs lint docs bench chaos
 
 setup: .venv/ready
 
@@ -35,7 +35,10 @@ oldest-keras: .venv/keras-$(OLDEST_KERAS)/ready
 hub: .venv/keras-$(OLDEST_KERAS)/ready
 	PYTHONPATH=$(abspath $(<D)) $(BIN)/python -m pytest -m "" --require-keras-hub tests/hub
 
-test: setup
+s3-server: setup
+	scripts/s3_server.sh .venv/s3-server
+
+test: s3-server
 	$(BIN)/python -m pytest
 
 nccl: setup
@@ -44,7 +47,7 @@ nccl: setup
 gpu: setup
 	scripts/on_gpus.sh $(BIN)
 
-long: setup
+long: s3-server
 	$(BIN)/python -m pytest -m long
 
 $(MPICH_VENV)/ready: $(BUILD_INPUTS)

@@ -50,6 +50,7 @@ nav:
       - how-to/launching.md
       - how-to/slurm.md
       - how-to/healing.md
+      - how-to/object-storage.md
       - how-to/containers.md
       - how-to/custom-loops.md
       - how-to/across-examples.md

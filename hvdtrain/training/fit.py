@@ -59,7 +59,7 @@ def fit(
     the chief's variables.
 
     Args:
-        run_dir: A folder for records, checkpoints and `model.keras`. A run that it holds is continued.
+        run_dir: A folder or URL for records, checkpoints and `model.keras`. A run that it holds is continued.
         checkpoint_every: In steps. By default every ten minutes, and always at the end.
         keep_checkpoints: How many of the newest stay on disk.
         micro_batch_size: The most examples that a rank runs through the model at a time. It bounds memory. The

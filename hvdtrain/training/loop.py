@@ -17,6 +17,7 @@ from hvdtrain.data.feed_options import FeedOptions, Sampler
 from hvdtrain.data.inputs import classify
 from hvdtrain.data.position import RunLength
 from hvdtrain.errors import InputError
+from hvdtrain.files.remote import RemotePath
 from hvdtrain.parallel.batch import Batch
 from hvdtrain.parallel.optimizer import DistributedOptimizer
 from hvdtrain.runtime import control
@@ -56,7 +57,7 @@ class Loop:
         shuffle: Whether each pass has an order of its own.
         sampler: Chooses each global batch, as `sampler(step, rng) -> indices`, from these two alone.
             It takes the place of `batch_size`, `shuffle` and `epochs`.
-        run_dir: The folder to write to, and to resume from.
+        run_dir: The folder to write to, and to resume from, as a path or a URL.
         checkpoint_every: In steps. By default every ten minutes, and always at the end.
         keep_checkpoints: How many of the newest stay on disk.
         require_finite: End the job with an error at the first step that returns a NaN or an infinity under
@@ -78,7 +79,7 @@ class Loop:
         stop_at: int | None = None,
         shuffle: bool = True,
         sampler: Sampler | None = None,
-        run_dir: str | os.PathLike[str] | None = None,
+        run_dir: str | os.PathLike[str] | RemotePath | None = None,
         checkpoint_every: int | None = None,
         keep_checkpoints: int = KEPT_CHECKPOINTS,
         require_finite: bool = False,
