@@ -21,9 +21,11 @@ if TYPE_CHECKING:
     from hvdtrain.parallel.reductions import global_mean as global_mean
     from hvdtrain.parallel.reductions import global_sum as global_sum
     from hvdtrain.runtime.control import on_chief as on_chief
+    from hvdtrain.runtime.launch.functions.caller import run as run
     from hvdtrain.runtime.world import World as World
     from hvdtrain.step.micro_batches import micro_batched as micro_batched
     from hvdtrain.storage.load_weights import load_weights as load_weights
+    from hvdtrain.training.chiefs_callbacks import chief_only as chief_only
     from hvdtrain.training.evaluate import evaluate as evaluate
     from hvdtrain.training.fit import fit as fit
     from hvdtrain.training.loop import Loop as Loop
@@ -38,6 +40,7 @@ _MODULE_OF = {
     "World": "runtime.world",
     "average_gradients": "parallel.reductions",
     "broadcast_variables": "parallel.broadcast",
+    "chief_only": "training.chiefs_callbacks",
     "evaluate": "training.evaluate",
     "fit": "training.fit",
     "gather": "parallel.differentiable",
@@ -48,6 +51,7 @@ _MODULE_OF = {
     "micro_batched": "step.micro_batches",
     "on_chief": "runtime.control",
     "predict": "training.predict",
+    "run": "runtime.launch.functions.caller",
     "sync_batch_norm": "parallel.batch_norm",
 }
 

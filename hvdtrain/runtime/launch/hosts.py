@@ -28,9 +28,9 @@ _ENTRY = re.compile(
 _HEADER = re.compile(r"sep=.?|(host|node)[ _]?(s|name)?([\s,;:]+(slots|ranks|gpus|cpus|count))?", re.IGNORECASE)
 
 
-def from_list(listed: str) -> Hosts:
+def from_list(listed: str, origin: str = "-H") -> Hosts:
     """The slots of each host, from a list such as `node1:4,node2:4`."""
-    return _some(_counted([("-H", entry) for entry in map(str.strip, listed.split(",")) if entry]), "-H")
+    return _some(_counted([(origin, entry) for entry in map(str.strip, listed.split(",")) if entry]), origin)
 
 
 @limits.within_memory

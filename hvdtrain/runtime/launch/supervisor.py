@@ -241,6 +241,11 @@ def _start(
     )
 
 
+def signal_on_parents_death(number: int) -> None:
+    """Have the kernel send this process a signal when the thread that started it ends."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, number, 0, 0, 0)
+
+
 def _ranks_of(launcher: int) -> list[int]:
     with contextlib.suppress(psutil.Error):
         started = [child for child in psutil.Process(launcher).children() if environment.launch(child.environ())]
