@@ -16,21 +16,13 @@ from hvdtrain.parallel.recurrent_state import RecurrentStates
 from hvdtrain.parallel.sharding import state as sharding
 from hvdtrain.runtime import control, world
 from hvdtrain.runtime.watch import arrivals
+from hvdtrain.training.chiefs_callbacks import is_chiefs, is_writer, warn_of_empty_runs
 
 T = TypeVar("T")
 
 Mode = Literal["train", "test", "predict"]
 CallbacksArgument: TypeAlias = "Sequence[keras.callbacks.Callback] | keras.callbacks.Callback | None"
 
-_CHIEF_ONLY = (
-    keras.callbacks.BackupAndRestore,
-    keras.callbacks.CSVLogger,
-    keras.callbacks.ModelCheckpoint,
-    keras.callbacks.OrbaxCheckpoint,
-    keras.callbacks.ProgbarLogger,
-    keras.callbacks.RemoteMonitor,
-    keras.callbacks.TensorBoard,
-)
 _BATCH_HOOKS = tuple(f"on_{mode}_batch_{edge}" for mode in ("train", "test", "predict") for edge in ("begin", "end"))
 _STOP_FLAGS = ("stop_training", "stop_evaluating", "stop_predicting")
 
@@ -46,16 +38,18 @@ class Callbacks:
 
     def __init__(self, callbacks: CallbacksArgument, model: keras.Model, **params: object) -> None:
         given = [c for c in keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)) if c is not None]
-        self.members = [c for c in given if world.current().is_chief or not isinstance(c, _CHIEF_ONLY)]
+        self.members = [c for c in given if world.current().is_chief or not is_chiefs(c)]
+        self._chiefs = {id(c) for c in self.members if is_chiefs(c)}
         self._model, self.params, self.states = model, params, RecurrentStates(model)
         _refuse_to_save_shards(given, model)
+        warn_of_empty_runs(given)
         for callback in self.members:
             callback.set_model(model)
             callback.set_params(params)
         self._by_hook = {hook: [c for c in self.members if _overrides(c, hook)] for hook in _BATCH_HOOKS}
         # Synchronising after every batch is slow, so it is done only after hooks in which a callback may decide
         # something. The callbacks that only write files decide nothing.
-        own = {hook for hook, members in self._by_hook.items() if not all(isinstance(c, _CHIEF_ONLY) for c in members)}
+        own = {hook for hook, members in self._by_hook.items() if not all(map(is_writer, members))}
         if any(map(_may_change_data, self.members)):
             own.add("on_epoch_begin")
         self._deciding_hooks = control.allreduce("the setting up of callbacks", own, set.union)
@@ -63,7 +57,7 @@ class Callbacks:
 
     def call(self, hook: str, *args: object) -> None:
         for callback in self.members:
-            _call(callback, hook, *args)
+            self._call_one(callback, hook, *args)
         self.states.take_chiefs()
 
     def before_batch(self, mode: Mode, index: int) -> None:
@@ -82,10 +76,18 @@ class Callbacks:
 
     def _call_batch_hook(self, hook: str, index: int, logs: Logs) -> None:
         for callback in self._by_hook[hook]:
-            _call(callback, hook, index, logs)
+            self._call_one(callback, hook, index, logs)
         if hook in self._deciding_hooks:
             self.synchronize(None)
             self.states.take_chiefs()
+
+    def _call_one(self, callback: keras.callbacks.Callback, hook: str, *args: object) -> None:
+        with _as_chiefs_work(callback) if id(callback) in self._chiefs else _quiet_unless_chief():
+            getattr(callback, hook)(*args)
+
+    def shared_first(self) -> list[keras.callbacks.Callback]:
+        """The members with the chief's own last, so that the others have the same places on every rank."""
+        return sorted(self.members, key=is_chiefs)
 
     def synchronize(self, value: T) -> T:
         """Stop all ranks if any would stop, and give all the chief's learning rates. Returns the chief's `value`."""
@@ -134,9 +136,12 @@ def _may_change_data(callback: keras.callbacks.Callback) -> bool:
     return runs_users_code and (_overrides(callback, "on_epoch_begin") or _overrides(callback, "on_train_begin"))
 
 
-def _call(callback: keras.callbacks.Callback, hook: str, *args: object) -> None:
-    with arrivals.chiefs_work() if isinstance(callback, _CHIEF_ONLY) else _quiet_unless_chief():
-        getattr(callback, hook)(*args)
+@contextlib.contextmanager
+def _as_chiefs_work(callback: keras.callbacks.Callback) -> Iterator[None]:
+    """No wait counts as a stall meanwhile, so a collective in the user's code is refused: it would wait for ever."""
+    refuses = world.current().size > 1 and not is_writer(callback)
+    with arrivals.chiefs_work(), control.chief_alone() if refuses else contextlib.nullcontext():
+        yield
 
 
 @contextlib.contextmanager

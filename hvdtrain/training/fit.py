@@ -20,6 +20,8 @@ from hvdtrain.parallel.optimizer import DistributedOptimizer
 from hvdtrain.runtime import control, supervision, world
 from hvdtrain.step.model_step import ModelStep, require_compiled
 from hvdtrain.storage import callback_state
+from hvdtrain.storage.checkpoint import Checkpoint
+from hvdtrain.storage.state_dicts import StateDicts
 from hvdtrain.training import debug_limits, script_state
 from hvdtrain.training.callbacks import Callbacks, CallbacksArgument, learning_rates
 from hvdtrain.training.evaluate import evaluate_feed
@@ -107,7 +109,9 @@ def fit(
     step = ModelStep.of(model, training=True, uniform=feed.uniform_shapes, micro_batch_size=size)
     state |= {UNLISTED: Unlisted([step], dict(state))}
     with Run(feed, length, state, output, initial_epoch, data_may_change=callback_list.may_change_data) as run:
-        return _Fit(model, step, run, callback_list, validate).train(feed, steps_per_epoch)
+        return _Fit(model, step, run, callback_list, validate).train(
+            feed, steps_per_epoch, checkpoints=run_dir is not None
+        )
 
 
 def _needed_micro_batch_size(size: int | None, feed: Feed) -> int | None:
@@ -140,13 +144,14 @@ class _Fit:
     ) -> None:
         self._model, self._step, self._run = model, step, run
         self._callbacks, self._validate = callbacks, validate
+        self._state_dicts, self._saved_dicts = StateDicts(callbacks.shared_first()), Checkpoint({}, {})
         self._best_values: list[float | None] = []
         self._history = keras.callbacks.History()
         self._epoch_logs: Logs = {}
 
-    def train(self, feed: Feed, steps_per_epoch: int | None) -> keras.callbacks.History:
+    def train(self, feed: Feed, steps_per_epoch: int | None, *, checkpoints: bool) -> keras.callbacks.History:
         model, run, callbacks = self._model, self._run, self._callbacks
-        self._begin()
+        self._begin(checkpoints=checkpoints)
         size, is_inside_group = model.steps_per_execution, False
         # A checkpoint may cut a group into parts, of which the callbacks see nothing.
         for part in run.groups(size, self._begin_epoch):
@@ -176,7 +181,7 @@ class _Fit:
             self._run.report(batch, outcome.this_step)
         return outcomes[-1].running
 
-    def _begin(self) -> None:
+    def _begin(self, *, checkpoints: bool) -> None:
         model, run, callbacks, saved = self._model, self._run, self._callbacks, self._run.saved
         self._step.prepare(sample := run.sample())
         if saved and self._step.eager:
@@ -193,11 +198,15 @@ class _Fit:
         callbacks.call("on_train_begin", {})
         if saved:
             callback_state.restore(callbacks.members, saved)
+            self._saved_dicts = self._state_dicts.part_of(saved)
         elif restored_epoch := control.broadcast("the start of training", private.restored_epoch(model)):
             run.skip_to(restored_epoch)
-        run.capture_extras = lambda: callback_state.capture(callbacks.members)
+        run.capture_extras = lambda: callback_state.capture(callbacks.members).plus(self._state_dicts.capture())
         self._best_values = callback_state.best_values(callbacks.members)
         run.start()
+        self._state_dicts.restore(self._saved_dicts)
+        # A state that cannot be saved is refused now, and not ten minutes into the run.
+        control.with_files(self._state_dicts.require_storable if checkpoints else lambda: None)
 
     def _begin_epoch(self, epoch: int) -> None:
         resumed = self._run.status.position.in_epoch > 0
@@ -209,6 +218,9 @@ class _Fit:
         for variable, value in zip(kept, values, strict=True):
             # Callbacks set this epoch's rate and reset the states before the checkpoint, and must not do so again.
             variable.assign(value)
+        if resumed:
+            self._state_dicts.restore(self._saved_dicts)
+        self._saved_dicts = Checkpoint({}, {})
         self._callbacks.synchronize(None)
 
     def _end_epoch(self, batch: Batch, last_logs: Logs) -> None:

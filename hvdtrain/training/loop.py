@@ -1,11 +1,12 @@
 """The public interface for training loops that `fit` cannot express."""
 
 import functools
+import inspect
 import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 
@@ -28,8 +29,10 @@ from hvdtrain.step.traced import Step
 from hvdtrain.training import script_state
 from hvdtrain.training.output import KEPT_CHECKPOINTS, Output
 from hvdtrain.training.run import Run
+from hvdtrain.training.tracker import Tracker, require_usable
 
 StepFunction = Callable[[Batch], Any]
+StartHook = TypeVar("StartHook", bound=Callable[[int], object])
 
 
 class Loop:
@@ -66,6 +69,8 @@ class Loop:
         verbose: 0 prints nothing, 1 progress and records, 2 only records.
         shown: The names of the values that progress shows. By default, those that end in `loss`.
         profile: Write a TensorBoard trace and a Horovod timeline of ten steps into `run_dir`.
+        tracker: The chief calls `tracker(values, step=step)` with the numbers in each step's record.
+            `mlflow.log_metrics` and `wandb.log` fit as they are.
     """
 
     def __init__(
@@ -87,11 +92,13 @@ class Loop:
         verbose: int = 1,
         shown: Sequence[str] = (),
         profile: bool = False,
+        tracker: Tracker | None = None,
     ) -> None:
         if (epochs is None) == (steps is None):
             raise InputError("a Loop needs its length; give either epochs or steps")
         if sampler and (epochs is not None or batch_size is not None):
             raise InputError("a sampler decides the batches, and has no epochs; give it steps, and no batch_size")
+        require_usable(tracker)
         for name, item in state.items():
             if not re.fullmatch(r"\w[\w.-]*", str(name)):
                 raise InputError(f"{name!r} in state cannot name a file; use letters, digits, '_', '-' and '.'")
@@ -99,10 +106,13 @@ class Loop:
                 DistributedOptimizer(item)
         self._state = dict(state)
         self._length, self._require_finite = RunLength(epochs=epochs, steps=steps, stop_at=stop_at), require_finite
-        self._output = Output(run_dir, checkpoint_every, keep_checkpoints, verbose, config or {}, tuple(shown), profile)
+        self._output = Output(
+            run_dir, checkpoint_every, keep_checkpoints, verbose, config or {}, tuple(shown), profile, tracker
+        )
         options = FeedOptions(batch_size, shuffle=bool(shuffle) and not sampler, training=True, sampler=sampler)
         self._feed = classify(x, pack=False).feed(options, script_state.current().replays)
         self._steps: list[Step] = []
+        self._start_hooks: list[Callable[[int], object]] = []
         self._run: Run | None = None
         self._batch: Batch | None = None
         self._call_numbers = itertools.count()  # numbers the calls of steps on the current batch
@@ -148,6 +158,21 @@ class Loop:
 
         return run_step
 
+    def on_start(self, function: StartHook) -> StartHook:
+        """Decorate `function(step)`, which runs on every rank once the state is restored, before the first batch.
+
+        `step` is the number of steps already taken. In a new run it is 0, and the state is the chief's.
+        The function also runs if the run has finished, and no batch follows.
+        """
+        if self._batch is not None:
+            raise InputError("the loop has already started; put @loop.on_start before `for batch in loop`")
+        try:
+            inspect.signature(function).bind(0)
+        except TypeError:
+            raise InputError("on_start needs a function of one argument; write it as `def start(step):`") from None
+        self._start_hooks.append(function)
+        return function
+
     def _metrics(self) -> list[keras.Metric]:
         return [item for item in self._state.values() if isinstance(item, keras.Metric)]
 
@@ -165,6 +190,8 @@ class Loop:
             self._build(run)
             run.check_state()
             run.start()
+            for hook in self._start_hooks:
+                hook(run.status.position.step)
             try:
                 for (batch,) in run.groups():
                     self._batch, self._call_numbers = batch, itertools.count()

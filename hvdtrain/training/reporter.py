@@ -1,4 +1,4 @@
-"""Passing each step's values to the records and the progress display, without making the step wait."""
+"""Passing each step's values to the records, the progress display and a tracker, without making the step wait."""
 
 import time
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from hvdtrain.parallel.batch import Batch
 from hvdtrain.runtime.threads import DaemonPool
 from hvdtrain.storage.records import Json, Records, to_json
 from hvdtrain.training.progress import Progress
+from hvdtrain.training.tracker import Tracker, send
 
 Entries = list[Json]
 
@@ -18,16 +19,19 @@ _FLUSH_SECONDS = 0.5
 class Reporter:
     """Not collective. Reading a value waits for the GPU, so on a GPU a thread reads, and the next flush writes."""
 
-    def __init__(self, records: Records | None = None, progress: Progress | None = None) -> None:
-        self._records, self._progress = records, progress
+    def __init__(
+        self, records: Records | None = None, progress: Progress | None = None, tracker: Tracker | None = None
+    ) -> None:
+        self._records, self._progress, self._tracker = records, progress, tracker
+        self._is_read = bool(records or progress) or tracker is not None
         self._pending: Entries = []
-        self._reader = DaemonPool(1) if (records or progress) and transfer.is_needed() else None
+        self._reader = DaemonPool(1) if self._is_read and transfer.is_needed() else None
         self._being_read: Future[Entries] | None = None
         self._next_flush = 0.0
 
     def add(self, batch: Batch, values: Mapping[str, object]) -> None:
         """Add `values` to the entry of this batch's step, which must be the latest step."""
-        if not (self._records or self._progress):
+        if not self._is_read:
             return
         if not self._pending or self._pending[-1]["step"] != batch.step:
             self._pending.append({"step": batch.step, "epoch": batch.epoch})
@@ -68,6 +72,8 @@ class Reporter:
             latest = dict(entries[-1])
             del latest["epoch"]
             self._progress.show(latest.pop("step"), latest)
+        if self._tracker is not None:
+            send(self._tracker, entries)
 
     def require_written(self) -> None:
         self.flush()
@@ -79,7 +85,8 @@ class Reporter:
         for part in (self._records, self._progress):
             if part:
                 part.close()
-        self._records = self._progress = None
+        self._records = self._progress = self._tracker = None
+        self._is_read = False
 
 
 def _read(entries: Entries) -> Entries:

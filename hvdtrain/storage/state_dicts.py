@@ -1,0 +1,100 @@
+"""The state of users' callbacks in a checkpoint: what their `state_dict` returns, as JSON and arrays."""
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.errors import InputError
+from hvdtrain.runtime import notices
+from hvdtrain.storage.checkpoint import Checkpoint
+
+_KEY = "state_dicts"
+_METHODS = ("state_dict", "load_state_dict")
+_COLLECTIONS = {"tuple": tuple, "set": set}
+
+
+class StateDicts:
+    """The chief's states are saved, and each rank's callbacks get them. A callback is known by its class and order."""
+
+    def __init__(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
+        self._callbacks = dict(_keyed(callbacks))
+
+    def capture(self) -> Checkpoint:
+        states, arrays = {}, {}
+        for key, callback in self._callbacks.items():
+            found: list[np.ndarray] = []
+            states[key] = _encoded(callback.state_dict(), found, f"{type(callback).__name__}.state_dict()")
+            arrays |= {f"{_KEY}/{key}": found} if found else {}
+        return Checkpoint({_KEY: states} if states else {}, arrays)
+
+    def require_storable(self) -> None:
+        self.capture()
+
+    def part_of(self, saved: Checkpoint) -> Checkpoint:
+        """What `restore` needs of a checkpoint, which can be kept without the rest."""
+        states = saved.meta.get(_KEY, {})
+        for key, callback in self._callbacks.items():
+            if key not in states:
+                notices.warn(f"the checkpoint holds no state for {type(callback).__name__}, which starts afresh")
+        return Checkpoint({_KEY: states}, {f"{_KEY}/{key}": saved.loaded(f"{_KEY}/{key}") for key in states})
+
+    def restore(self, saved: Checkpoint) -> None:
+        for key, state in saved.meta.get(_KEY, {}).items():
+            if key in self._callbacks:
+                self._callbacks[key].load_state_dict(_decoded(state, saved.loaded(f"{_KEY}/{key}")))
+
+
+def _keyed(callbacks: Sequence[keras.callbacks.Callback]) -> Iterator[tuple[str, keras.callbacks.Callback]]:
+    counts = collections.Counter[str]()
+    for callback in callbacks:
+        name, missing = type(callback).__name__, [m for m in _METHODS if not callable(getattr(callback, m, None))]
+        if not missing:
+            yield f"{name}-{counts[name]}", callback
+            counts[name] += 1
+        elif len(missing) < len(_METHODS):
+            notices.warn_once(f"{name} has no {missing[0]}, so checkpoints do not hold its state; add that method")
+
+
+def _encoded(value: object, arrays: list[np.ndarray], where: str) -> Any:
+    """JSON from which `_decoded` makes an equal value. Each JSON object is a tag. Arrays are added to `arrays`."""
+    if isinstance(value, tf.Tensor | tf.Variable | keras.Variable):
+        value = value.numpy()
+    if isinstance(value, np.generic) and isinstance(value.item(), bool | int | float):
+        return {"scalar": value.item(), "dtype": value.dtype.name}
+    if isinstance(value, np.ndarray) and (value.dtype.kind in "biufc" or value.dtype.name == "bfloat16"):
+        # This is a copy, since the checkpoint is written while training goes on.
+        arrays.append(np.array(value, np.dtype(value.dtype.name)))
+        return {"array": len(arrays) - 1, "dtype": value.dtype.name}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Mapping):
+        pairs = ((_encoded(k, arrays, where), _encoded(v, arrays, f"{where}[{k!r}]")) for k, v in value.items())
+        return {"dict": [list(pair) for pair in pairs]}
+    if isinstance(value, list | tuple | set):
+        parts = [_encoded(part, arrays, f"{where}[{index}]") for index, part in enumerate(value)]
+        return next(({tag: parts} for tag, kind in _COLLECTIONS.items() if isinstance(value, kind)), parts)
+    kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
+    raise InputError(
+        f"{where} is {kind}, which a checkpoint cannot hold; "
+        "use numbers, strings, None and numeric arrays, in lists, tuples, sets and dictionaries"
+    )
+
+
+def _decoded(stored: Any, arrays: list[np.ndarray]) -> Any:
+    match stored:
+        case list():
+            return [_decoded(part, arrays) for part in stored]
+        case {"array": index, "dtype": dtype}:
+            return arrays[index].astype(dtype)
+        case {"scalar": number, "dtype": dtype}:
+            return np.array(number, dtype)[()]
+        case {"dict": pairs}:
+            return dict(_decoded(pairs, arrays))
+        case dict():
+            ((tag, parts),) = stored.items()
+            return _COLLECTIONS[tag](_decoded(parts, arrays))
+    return stored

@@ -1,0 +1,84 @@
+"""Which callbacks run on the chief alone."""
+
+import sys
+from collections.abc import Callable, Sequence
+
+import keras
+
+from hvdtrain.backend.attachments import Attachment
+from hvdtrain.errors import InputError
+from hvdtrain.runtime import notices, world
+
+Callback = keras.callbacks.Callback
+
+_MARK = Attachment[bool]("chief_only")
+_WRITERS = (
+    keras.callbacks.BackupAndRestore,
+    keras.callbacks.CSVLogger,
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.OrbaxCheckpoint,
+    keras.callbacks.ProgbarLogger,
+    keras.callbacks.RemoteMonitor,
+    keras.callbacks.TensorBoard,
+)
+# Trackers are known by their packages, which are therefore never imported here.
+_HOW_TO_START_ONE_RUN = {
+    "mlflow": "call mlflow.start_run only if world.is_chief",
+    "wandb": "call wandb.init only if world.is_chief, and pass the callback as hvdtrain.chief_only({name})",
+}
+
+
+def chief_only(callback: Callback | Callable[[], Callback]) -> Callback:
+    """Make a Keras callback the chief's alone. The other ranks get one that does nothing in its place.
+
+    It works in `hvdtrain.fit`, `evaluate` and `predict`, and in Keras's own methods. Not collective.
+
+    Args:
+        callback: The callback, or a class or function that makes it from no arguments. Only the chief calls that, so
+            use it for a callback that opens a file or needs a tracker's run as soon as it is made.
+    """
+    if not (isinstance(callback, Callback) or callable(callback)):
+        raise InputError(
+            f"chief_only got a {type(callback).__name__}; give it one callback, or a function that makes one"
+        )
+    if not world.current().is_chief:
+        return Callback()
+    made = callback if isinstance(callback, Callback) else callback()
+    if not isinstance(made, Callback):
+        raise InputError(f"the function given to chief_only returned a {type(made).__name__}; return a Keras callback")
+    _MARK.set(made, True)
+    return made
+
+
+def is_chiefs(callback: Callback) -> bool:
+    return is_writer(callback) or bool(_MARK.get(callback) or _tracker_of(callback))
+
+
+def is_writer(callback: Callback) -> bool:
+    """Whether it is one of Keras's that only write files or reports, and decide nothing."""
+    return isinstance(callback, _WRITERS)
+
+
+def _tracker_of(callback: Callback) -> str | None:
+    packages = (kind.__module__.partition(".")[0] for kind in type(callback).__mro__)
+    return next((package for package in packages if package in _HOW_TO_START_ONE_RUN), None)
+
+
+def warn_of_empty_runs(callbacks: Sequence[Callback]) -> None:
+    """Warn if the script has started a tracker's run on every rank. The second rank speaks for all but the chief."""
+    if world.current().rank != 1:
+        return
+    for tracker, callback in {_tracker_of(callback): callback for callback in callbacks}.items():
+        if tracker and _has_run(tracker):
+            name = type(callback).__name__
+            notices.warn_here(
+                f"{name} runs on the chief alone, so the {tracker} runs that other ranks have started get nothing "
+                f"from it; {_HOW_TO_START_ONE_RUN[tracker].format(name=name)}"
+            )
+
+
+def _has_run(tracker: str) -> bool:
+    module = sys.modules[tracker]
+    if tracker == "mlflow":
+        return module.active_run() is not None
+    return module.run is not None and not module.run.disabled
