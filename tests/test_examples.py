@@ -1,7 +1,9 @@
 import json
+import sys
 
 import keras
 import numpy as np
+import optuna
 import pytest
 import tensorflow as tf
 
@@ -20,6 +22,19 @@ def test_fit_example_learns(tmp_path):
 
 def test_custom_loop_example_learns(tmp_path):
     assert last_record("custom_loop", tmp_path)["sample_mean"] == pytest.approx(2.0, abs=0.5)
+
+
+def test_tune_example_finishes_a_good_trial_and_prunes_a_bad_one(tmp_path):
+    study = optuna.create_study(study_name="tune", storage=f"sqlite:///{tmp_path}/tune.db")
+    for rate in (0.03, 1e-5):
+        study.enqueue_trial({"width": 32, "learning_rate": rate})
+    result = processes.succeed([sys.executable, processes.ROOT / "examples/tune.py", "--trials", 2], cwd=tmp_path)
+    good, bad = study.trials
+    assert (good.state.name, list(good.intermediate_values)) == ("COMPLETE", list(range(10)))
+    assert good.value == good.intermediate_values[9] < 0.3
+    assert (bad.state.name, list(bad.intermediate_values)) == ("PRUNED", [0, 1, 2])
+    assert f"is {good.value:.4f}, with" in result.stdout
+    assert "Traceback" not in result.stderr
 
 
 def resnet50_options(tmp_path):
@@ -44,8 +59,8 @@ def test_resnet50_example_trains_from_shards_in_mixed_precision(tmp_path):
     assert [float(rate(step)) for step in range(3)] == pytest.approx([0, 0.1 * 16 / 256, 0], abs=1e-7)
 
 
-# tests/hub verifies finetune.py, which needs KerasHub.
-VERIFIED = [path for path in sorted(processes.ROOT.glob("examples/*.py")) if path.stem != "finetune"]
+# tests/hub verifies finetune.py, which needs KerasHub. tune.py starts jobs of its own.
+VERIFIED = [path for path in sorted(processes.ROOT.glob("examples/*.py")) if path.stem not in ("finetune", "tune")]
 
 
 @pytest.mark.long
