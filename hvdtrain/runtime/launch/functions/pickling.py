@@ -80,9 +80,12 @@ def _keras_registrations(definitions: list[Any]) -> list[tuple[Callable[..., Any
     """A decorator is not run again on the ranks, and without this one they would save models that cannot be loaded."""
     if (keras := sys.modules.get("keras")) is None:
         return []
-    names = [(keras.saving.get_registered_name(member), member) for member in definitions]
-    register = keras.saving.register_keras_serializable
-    return [(register, name.split(">", 1), member) for name, member in names if ">" in name]
+    travelling = set(map(id, definitions))
+    return [
+        (keras.saving.register_keras_serializable, name.split(">", 1), member)
+        for name, member in keras.saving.get_custom_objects().items()
+        if id(member) in travelling and ">" in name
+    ]
 
 
 def load_call(file: IO[bytes]) -> tuple[Call, Definitions]:

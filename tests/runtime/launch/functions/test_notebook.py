@@ -60,7 +60,7 @@ class Notebook:
 def notebook(tmp_path_factory):
     opened = Notebook(tmp_path_factory.mktemp("notebook"))
     try:
-        opened.succeed("import os, time, pathlib, hvdtrain")
+        opened.succeed("import os, sys, time, hvdtrain")
         yield opened
     finally:
         opened.client.stop_channels()
@@ -152,4 +152,4 @@ def test_interrupt_ends_every_rank_and_the_kernel_goes_on(notebook):
     assert time.monotonic() - times[0] < 6
     assert len(members) >= 4
     assert not any(member.is_running() for member in members)
-    assert notebook.succeed("print(hvdtrain.run(lambda: 7, np=2))") == "[7, 7]\n"
+    assert notebook.succeed("print(hvdtrain.run(lambda: 'keras' in sys.modules, np=2))") == "[False, False]\n"

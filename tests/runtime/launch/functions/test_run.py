@@ -151,6 +151,36 @@ def test_restarted_job_gives_the_outcome_of_its_last_attempt(tmp_path):
     assert "finished after 1 restart" in succeed(source, tmp_path)
 
 
+@pytest.mark.long
+def test_callbacks_state_survives_a_restart_from_a_snapshot(tmp_path):
+    source = """
+        import keras, numpy as np
+
+        class Epochs(keras.callbacks.Callback):
+            seen = np.zeros(0)
+
+            def on_epoch_end(self, epoch, logs):
+                time.sleep(0.1)
+                self.seen = np.append(self.seen, epoch)
+                if epoch == 50 and rank() == 1 and not Path("failed").exists():
+                    Path("failed").touch()
+                    os.kill(os.getpid(), 9)
+
+            def state_dict(self):
+                return {"seen": self.seen}
+
+            def load_state_dict(self, state):
+                self.seen, self.was_restored = state["seen"], True
+
+        def work():
+            fit(int, epochs=55, callbacks=[epochs := Epochs()])
+            return epochs.was_restored, epochs.seen.tolist()
+
+        assert hvdtrain.run(work, np=2, max_restarts=1) == [(True, list(range(55)))] * 2
+    """
+    succeed(source, tmp_path)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, slow(signal.SIGINT), slow(signal.SIGHUP)], ids=lambda n: n.name)
 def test_ranks_end_with_their_caller(tmp_path, number):
     source = """
