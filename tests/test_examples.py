@@ -24,17 +24,30 @@ def test_custom_loop_example_learns(tmp_path):
     assert last_record("custom_loop", tmp_path)["sample_mean"] == pytest.approx(2.0, abs=0.5)
 
 
-def test_tune_example_finishes_a_good_trial_and_prunes_a_bad_one(tmp_path):
-    study = optuna.create_study(study_name="tune", storage=f"sqlite:///{tmp_path}/tune.db")
-    for rate in (0.03, 1e-5):
+def tuned(folder, rates, earlier=()):
+    """The trials of the study, after the example has added one for each learning rate."""
+    study = optuna.create_study(study_name="tune", storage=f"sqlite:///{folder}/tune.db")
+    study.add_trials(earlier)
+    for rate in rates:
         study.enqueue_trial({"width": 32, "learning_rate": rate})
-    result = processes.succeed([sys.executable, processes.ROOT / "examples/tune.py", "--trials", 2], cwd=tmp_path)
-    good, bad = study.trials
-    assert (good.state.name, list(good.intermediate_values)) == ("COMPLETE", list(range(10)))
-    assert good.value == good.intermediate_values[9] < 0.3
-    assert (bad.state.name, list(bad.intermediate_values)) == ("PRUNED", [0, 1, 2])
-    assert f"is {good.value:.4f}, with" in result.stdout
+    command = [sys.executable, processes.ROOT / "examples/tune.py", "--trials", len(rates)]
+    result = processes.succeed(command, cwd=folder)
+    assert f"is {study.best_value:.4f}, with" in result.stdout
     assert "Traceback" not in result.stderr
+    return study.trials
+
+
+def test_tune_example_prunes_a_trial_that_falls_behind(tmp_path):
+    good = optuna.create_trial(value=0.3, intermediate_values=dict.fromkeys(range(10), 0.3))
+    _, bad = tuned(tmp_path, [1e-5], [good])
+    assert (bad.state.name, list(bad.intermediate_values)) == ("PRUNED", [0, 1, 2])
+
+
+@pytest.mark.long
+def test_tune_example_finishes_a_good_trial(tmp_path):
+    good, bad = tuned(tmp_path, [0.03, 1e-5])
+    assert (good.state.name, bad.state.name) == ("COMPLETE", "PRUNED")
+    assert good.value == good.intermediate_values[9] < 0.3
 
 
 def resnet50_options(tmp_path):
