@@ -24,7 +24,7 @@ class StateDicts:
         self._callbacks = dict(_keyed(callbacks))
 
     def capture(self) -> Checkpoint:
-        states, arrays = {}, {}
+        states, arrays = {}, dict[str, list[np.ndarray]]()
         for key, callback in self._callbacks.items():
             found: list[np.ndarray] = []
             states[key] = _encoded(callback.state_dict(), found, f"{type(callback).__name__}.state_dict()")

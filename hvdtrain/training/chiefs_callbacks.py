@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import keras
 
@@ -9,7 +10,7 @@ from hvdtrain.backend.attachments import Attachment
 from hvdtrain.errors import InputError
 from hvdtrain.runtime import notices, world
 
-Callback = keras.callbacks.Callback
+Callback: TypeAlias = keras.callbacks.Callback
 
 _MARK = Attachment[bool]("chief_only")
 _WRITERS = (

@@ -167,7 +167,7 @@ class Loop:
         if self._batch is not None:
             raise InputError("the loop has already started; put @loop.on_start before `for batch in loop`")
         try:
-            inspect.signature(function).bind(0)
+            inspect.signature(function, follow_wrapped=False).bind(0)
         except TypeError:
             raise InputError("on_start needs a function of one argument; write it as `def start(step):`") from None
         self._start_hooks.append(function)

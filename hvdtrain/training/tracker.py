@@ -15,7 +15,8 @@ def require_usable(tracker: Tracker | None) -> None:
     if tracker is None:
         return
     try:
-        inspect.signature(tracker).bind({}, step=1)
+        # On a rank with no run, `wandb.log` is a wrapper that claims the signature of an unbound method.
+        inspect.signature(tracker, follow_wrapped=False).bind({}, step=1)
     except TypeError:
         raise InputError(
             f"tracker is {tracker!r}, which cannot be called as tracker(values, step=step); "

@@ -95,6 +95,9 @@ def test_wandbs_callback_and_a_loop_write_to_one_run(ranks, tmp_path):
     def action(wandb):
         train(hvdtrain.fit, [hvdtrain.chief_only(wandb.integration.keras.WandbMetricsLogger)])
         runs.loop(None, tmp_path / "run", tracker=wandb.log)
+        if wandb.run:
+            # W&B keeps a step open until the next one, or the end of the run.
+            wandb.log({}, commit=True)
 
     reply = ranks.observe(with_wandb, tmp_path, action)
     summary = reply.values[0]
