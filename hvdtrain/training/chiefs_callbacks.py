@@ -2,15 +2,12 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import keras
 
 from hvdtrain.backend.attachments import Attachment
 from hvdtrain.errors import InputError
 from hvdtrain.runtime import notices, world
-
-Callback: TypeAlias = keras.callbacks.Callback
 
 _MARK = Attachment[bool]("chief_only")
 _WRITERS = (
@@ -29,7 +26,7 @@ _HOW_TO_START_ONE_RUN = {
 }
 
 
-def chief_only(callback: Callback | Callable[[], Callback]) -> Callback:
+def chief_only(callback: keras.callbacks.Callback | Callable[[], keras.callbacks.Callback]) -> keras.callbacks.Callback:
     """Make a Keras callback the chief's alone. The other ranks get one that does nothing in its place.
 
     It works in `hvdtrain.fit`, `evaluate` and `predict`, and in Keras's own methods. Not collective.
@@ -38,34 +35,34 @@ def chief_only(callback: Callback | Callable[[], Callback]) -> Callback:
         callback: The callback, or a class or function that makes it from no arguments. Only the chief calls that, so
             use it for a callback that opens a file or needs a tracker's run as soon as it is made.
     """
-    if not (isinstance(callback, Callback) or callable(callback)):
+    if not (isinstance(callback, keras.callbacks.Callback) or callable(callback)):
         raise InputError(
             f"chief_only got a {type(callback).__name__}; give it one callback, or a function that makes one"
         )
     if not world.current().is_chief:
-        return Callback()
-    made = callback if isinstance(callback, Callback) else callback()
-    if not isinstance(made, Callback):
+        return keras.callbacks.Callback()
+    made = callback if isinstance(callback, keras.callbacks.Callback) else callback()
+    if not isinstance(made, keras.callbacks.Callback):
         raise InputError(f"the function given to chief_only returned a {type(made).__name__}; return a Keras callback")
     _MARK.set(made, True)
     return made
 
 
-def is_chiefs(callback: Callback) -> bool:
+def is_chiefs(callback: keras.callbacks.Callback) -> bool:
     return is_writer(callback) or bool(_MARK.get(callback) or _tracker_of(callback))
 
 
-def is_writer(callback: Callback) -> bool:
+def is_writer(callback: keras.callbacks.Callback) -> bool:
     """Whether it is one of Keras's that only write files or reports, and decide nothing."""
     return isinstance(callback, _WRITERS)
 
 
-def _tracker_of(callback: Callback) -> str | None:
+def _tracker_of(callback: keras.callbacks.Callback) -> str | None:
     packages = (kind.__module__.partition(".")[0] for kind in type(callback).__mro__)
     return next((package for package in packages if package in _HOW_TO_START_ONE_RUN), None)
 
 
-def warn_of_empty_runs(callbacks: Sequence[Callback]) -> None:
+def warn_of_empty_runs(callbacks: Sequence[keras.callbacks.Callback]) -> None:
     """Warn if the script has started a tracker's run on every rank. The second rank speaks for all but the chief."""
     if world.current().rank != 1:
         return
