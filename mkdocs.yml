@@ -48,11 +48,13 @@ nav:
       - how-to/install.md
       - how-to/migrating.md
       - how-to/launching.md
+      - how-to/notebooks.md
       - how-to/slurm.md
       - how-to/healing.md
       - how-to/object-storage.md
       - how-to/containers.md
       - how-to/custom-loops.md
+      - how-to/trackers.md
       - how-to/across-examples.md
       - how-to/tfrecords.md
       - how-to/finetune.md

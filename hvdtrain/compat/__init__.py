@@ -17,6 +17,7 @@ _NAMES = {
     "job_ops": "local_rank_op local_size_op process_set_included_op rank_op size_op",
     "optimizer": "DistributedOptimizer PartialDistributedOptimizer",
     "process_sets": "ProcessSet add_process_set global_process_set remove_process_set",
+    "running": "run",
     "saving": "load_model",
     "startup": "init",
     "state": "allgather_object broadcast_ broadcast_object broadcast_variables",

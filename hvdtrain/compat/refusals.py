@@ -12,7 +12,7 @@ _ALTERNATIVES = {
     ),
     "broadcast_object_fn": "call hvd.broadcast_object, without a session",
     "LocalGradientAggregationHelper": "give hvd.DistributedOptimizer backward_passes_per_step",
-    "spark ray run": "start the script with `hvdtrain run -np N`, mpirun or srun",
+    "spark ray": "start the script with `hvdtrain run -np N`, mpirun or srun",
     "data": "give each rank a shard with tf.data.Dataset.shard, or pass the data to hvdtrain.fit",
     "handle_average_backwards_compatibility": "pass op=hvd.Average or op=hvd.Sum",
     "check_num_rank_power_of_2": "remove the check, which op=hvd.Adasum makes by itself",

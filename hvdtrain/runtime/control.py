@@ -19,6 +19,7 @@ import numpy as np
 
 from hvdtrain.errors import InputError
 from hvdtrain.runtime import world
+from hvdtrain.runtime.scoped import assigned
 from hvdtrain.runtime.watch import arrivals, pace
 
 if TYPE_CHECKING:
@@ -58,17 +59,13 @@ class _Channel:
 
         return pkl5.Intracomm(self.plain)
 
-    @contextlib.contextmanager
-    def chief_alone(self) -> Iterator[None]:
-        self.inside_on_chief = True
-        try:
-            yield
-        finally:
-            self.inside_on_chief = False
+    def chief_alone(self) -> contextlib.AbstractContextManager[None]:
+        return assigned(self, inside_on_chief=True)
 
 
 _channel = _Channel()
 connect = _channel.connect
+chief_alone = _channel.chief_alone
 
 
 def communicator() -> MPI.Intracomm:
@@ -85,7 +82,9 @@ def has_other_ranks() -> bool:
 def require_all_ranks(action: str) -> None:
     """Refuse a collective inside `on_chief`, where the other ranks would never join it."""
     if _channel.inside_on_chief:
-        raise InputError(f"{action} needs every rank, so it cannot run inside on_chief; move it outside")
+        raise InputError(
+            f"{action} needs every rank, so it cannot run inside on_chief or a callback of the chief's; move it outside"
+        )
 
 
 @contextlib.contextmanager

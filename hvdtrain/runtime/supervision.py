@@ -13,6 +13,7 @@ import re
 import socket
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -96,6 +97,11 @@ class _Failures:
 
     def __init__(self) -> None:
         self._step: int | None = None
+        self._copy: Callable[[BaseException | str], None] = lambda _: None
+
+    def copy_to(self, listener: Callable[[BaseException | str], None]) -> None:
+        """Also give `listener` the exception, or the summary of the report, with which this rank ends the job."""
+        self._copy = listener
 
     def at_step(self, step: int) -> None:
         self._step = step
@@ -105,9 +111,11 @@ class _Failures:
         summary = re.sub(r"^hvdtrain: (error: )?", "", report.partition("\n")[0]).rstrip(":")
         culprit = found[1] if (found := _RANK.search(report)) else None
         error = "exit" if EXITED_EARLY in summary else None
+        self._copy(summary)
         tell("failed", cause=summary[:_SUMMARY_LENGTH], culprit=culprit, step=self._step, error=error)
 
     def tell_error(self, error: BaseException) -> None:
+        self._copy(error)
         name, message = type(error).__name__, str(error).strip().partition("\n")[0]
         tell(
             "failed",
@@ -123,5 +131,6 @@ class _Failures:
 # A process is one rank.
 _failures = _Failures()
 at_step = _failures.at_step
+copy_failures_to = _failures.copy_to
 tell_report = _failures.tell_report
 tell_error = _failures.tell_error

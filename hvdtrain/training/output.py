@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from hvdtrain.data.counts import require_count
 from hvdtrain.errors import InputError
 from hvdtrain.files.remote import RemotePath
+from hvdtrain.training.tracker import Tracker
 
 KEPT_CHECKPOINTS = 3
 
@@ -22,6 +23,7 @@ class Output:
     config: Mapping[str, object] = field(default_factory=dict)
     shown: tuple[str, ...] = ()
     profile: bool = False
+    tracker: Tracker | None = None
 
     def __post_init__(self) -> None:
         require_count("checkpoint_every", self.checkpoint_every)

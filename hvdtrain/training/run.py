@@ -153,7 +153,7 @@ class Run:
         if output.verbose:
             last_step = self._length.last_step(self._feed, position)
             progress = Progress(position.step, last_step, output.shown, show_steps=output.verbose != 2)
-        self._reporter = Reporter(records, progress)
+        self._reporter = Reporter(records, progress, output.tracker)
 
     def groups(self, size: int = 1, begin_epoch: Callable[[int], None] = lambda epoch: None) -> Iterator[list[Batch]]:
         """Up to `size` batches at a time. Checkpoints are taken between groups, when the caller asks for the next."""

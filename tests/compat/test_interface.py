@@ -70,10 +70,10 @@ def ours(name):
 def test_every_name_of_horovod_is_here_or_refused_with_an_alternative():
     names = {name for file in FACADES for name in exported(file) if not name.startswith("_")}
     assert len(names) > 60
-    assert set(hvd.__all__) <= names
+    assert set(hvd.__all__) <= names | {"run"}
     for module in (hvd, hvd.keras):
         assert all(getattr(module, name) is not None for name in hvd.__all__)
-        for name in names - set(hvd.__all__) | {"spark", "ray", "run"}:
+        for name in names - set(hvd.__all__) | {"spark", "ray"}:
             with pytest.raises(InputError, match=rf"does not support Horovod's {name}; \w+"):
                 getattr(module, name)
         assert not hasattr(module, "no_such_name")
@@ -87,7 +87,7 @@ def test_signatures_are_those_of_horovod_tensorflow():
     expected |= {name: theirs(FACADES[2])[name] for name in ("load_model", "PartialDistributedOptimizer")}
     assert {name: ours(name) for name in expected} == expected
     functions = {name for name in hvd.__all__ if inspect.isfunction(getattr(hvd, name))}
-    assert functions | set(hvd.callbacks.__all__) <= set(expected)
+    assert functions | set(hvd.callbacks.__all__) <= {*expected, "run"}
 
 
 @pytest.mark.parametrize("file", [*FACADES[1:], "keras/callbacks.py"])
