@@ -70,6 +70,16 @@ PROMISES = {
         "parallel/sharding/test_sharded_optimizer.py::test_result_is_that_of_plain_keras",
         "storage/test_sharded_checkpoints.py::test_no_rank_holds_the_whole_state_to_write_or_to_read_it",
     ],
+    "a run folder may be in object storage": [
+        "storage/test_remote_folder.py::test_run_resumes_from_a_bucket_and_leaves_there_what_it_leaves_on_a_disk",
+        "storage/test_remote_folder.py::test_job_that_restarts_itself_survives_the_death_of_the_server_and_then_of_its_chief",
+    ],
+    "a notebook starts ranks": [
+        "runtime/launch/functions/test_notebook.py::test_code_of_several_cells_trains_with_live_progress_and_gives_the_one_process_result",
+    ],
+    "a tracker gets one run": [
+        "training/test_trackers.py::test_mlflows_callback_makes_one_run_with_the_one_process_losses",
+    ],
     "set-up builds Horovod once": ["runtime/horovod/test_builder.py::test_second_setup_builds_nothing"],
     "GPUs need no CUDA toolkit": [
         "runtime/horovod/test_nccl_build.py::test_build_needs_no_toolkit_and_has_no_undefined_symbol",
