@@ -30,7 +30,7 @@ class Arithmetic:
                 f"compression {self.compression!r} is unknown; pass hvd.Compression.none or hvd.Compression.fp16"
             )
         for factor in (self.prescale, self.postscale):
-            if tf.is_symbolic_tensor(factor) or not (isinstance(factor, numbers.Real) or tf.is_tensor(factor)):
+            if tf.is_symbolic_tensor(factor) or not (isinstance(factor, numbers.Real) or hasattr(factor, "dtype")):
                 raise InputError(f"a scale factor is {factor!r}; give a Python number, or multiply the tensor yourself")
 
     def require_suits(self, dtype: tf.DType) -> None:

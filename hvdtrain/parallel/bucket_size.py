@@ -44,7 +44,10 @@ def measured() -> int:
     """The size that suits this job's network. Every rank must call."""
     with tf.init_scope():
         latency, large = _seconds(4), _seconds(_LEAST)
-    return control.broadcast("the choice of a bucket size", size_for(latency, _LEAST / max(large - latency, 1e-9)))
+        # Unlike a control message, this is answered by a rank that waits in `join`.
+        with Exchange("bucket_size") as exchange:
+            own = size_for(latency, _LEAST / max(large - latency, 1e-9))
+            return int(exchange.allreduce_max(tf.constant(own, tf.int64)))
 
 
 def size_for(latency: float, bytes_per_second: float) -> int:

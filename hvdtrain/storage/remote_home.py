@@ -3,6 +3,7 @@
 Training therefore never waits for the network, and nor do the ranks that send their shards for a checkpoint.
 """
 
+import contextlib
 import secrets
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ from hvdtrain.storage.uploads import Uploads
 # How long a run that has ended or been stopped waits for an upload that makes no progress, and one that was left.
 _FLUSH_SECONDS = 600.0
 _LEAVING_SECONDS = 30.0
+# The process may exit as soon as the time for `release` is up.
+_RESCUE_SECONDS = 0.5
 
 
 class RemoteHome:
@@ -92,15 +95,21 @@ class RemoteHome:
         )
 
     def release(self, seconds: float) -> None:
-        """Upload what is left and unlock the folder. After `seconds`, that goes on in the background."""
+        """Upload what is left and unlock the folder. Checkpoints that need longer than `seconds` are kept locally."""
         working_copies.remove(self.work)
         if self._uploader is None:
             self._finish(None)
-        elif not sys.is_finalizing():
-            self._uploader.close(_LEAVING_SECONDS, seconds)
+        elif not sys.is_finalizing() and not self._uploader.close(_LEAVING_SECONDS, seconds - _RESCUE_SECONDS):
+            self._rescue_checkpoints("the run ended before the upload did")
+
+    def _rescue_checkpoints(self, failure: str) -> None:
+        # The upload's thread may just have removed the working copy.
+        with contextlib.suppress(FileNotFoundError):
+            if run_layout.checkpoints(self.work):
+                notices.warn(self._rescue(failure))
 
     def _finish(self, failure: str | None) -> None:
-        if failure and run_layout.checkpoints(self.work):
-            notices.warn(self._rescue(failure))
+        if failure:
+            self._rescue_checkpoints(failure)
         self._lock.release()
         self._scratch.remove()

@@ -160,6 +160,8 @@ class RemoteLock:
 
     def confirm(self) -> None:
         """Call before changing a file. Raises `OSError` unless the lease is known to have some time left."""
+        if self._released.is_set():
+            raise OSError(errno.EIO, "the run has ended, and holds the folder no longer")
         self._renew_if_older(_LEASE_SECONDS / 3)
         self.require_held()
 

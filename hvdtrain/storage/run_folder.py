@@ -64,7 +64,8 @@ class RunFolder:
             try:
                 return Checkpoint.read(path)
             except OSError as error:
-                raise InputError(f"cannot read {path}: {error.strerror}; mend that, or move it away") from None
+                advice = "check the network and the room in TMPDIR" if self.is_remote else "mend that, or move it away"
+                raise InputError(f"cannot read {path}: {error.strerror}; {advice}") from None
             except Damaged as error:
                 self._home.damaged.add(path.name)
                 notices.warn(f"{path} is damaged ({error}); trying the checkpoint before it")

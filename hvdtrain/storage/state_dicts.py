@@ -27,11 +27,17 @@ class StateDicts:
         states, arrays = {}, dict[str, list[np.ndarray]]()
         for key, callback in self._callbacks.items():
             found: list[np.ndarray] = []
-            states[key] = _encoded(callback.state_dict(), found, f"{type(callback).__name__}.state_dict()")
+            try:
+                states[key] = _encoded(callback.state_dict(), found, f"{type(callback).__name__}.state_dict()")
+            except Exception as error:
+                # The weights matter more, and the methods may have been written for another purpose.
+                reason = error if isinstance(error, InputError) else f"its state_dict raises {error!r}"
+                notices.warn_once(f"checkpoints leave out the state of {type(callback).__name__}: {reason}", kind=key)
+                continue
             arrays |= {f"{_KEY}/{key}": found} if found else {}
         return Checkpoint({_KEY: states} if states else {}, arrays)
 
-    def require_storable(self) -> None:
+    def warn_unless_storable(self) -> None:
         self.capture()
 
     def part_of(self, saved: Checkpoint) -> Checkpoint:

@@ -97,8 +97,8 @@ class Uploader:
                     notices.say(f"Waiting for the upload to {self._uploads.folder}")
         return None
 
-    def close(self, patience: float, seconds: float) -> None:
-        """Flush and finish in the background, and wait for that for at most `seconds`."""
+    def close(self, patience: float, seconds: float) -> bool:
+        """Flush and finish in the background. Returns whether that was done within `seconds`."""
 
         def close() -> None:
             failure = self._wait(patience)
@@ -108,3 +108,4 @@ class Uploader:
         closing = threading.Thread(target=close, name="hvdtrain-upload", daemon=True)
         closing.start()
         closing.join(seconds)
+        return not closing.is_alive()

@@ -197,16 +197,16 @@ class _Fit:
         model.history, model.stop_training = self._history, False
         callbacks.call("on_train_begin", {})
         if saved:
-            callback_state.restore(callbacks.members, saved)
+            callback_state.restore(callbacks.shared_first(), saved)
             self._saved_dicts = self._state_dicts.part_of(saved)
         elif restored_epoch := control.broadcast("the start of training", private.restored_epoch(model)):
             run.skip_to(restored_epoch)
-        run.capture_extras = lambda: callback_state.capture(callbacks.members).plus(self._state_dicts.capture())
+        run.capture_extras = lambda: callback_state.capture(callbacks.shared_first()).plus(self._state_dicts.capture())
         self._best_values = callback_state.best_values(callbacks.members)
         run.start()
         self._state_dicts.restore(self._saved_dicts)
-        # A state that cannot be saved is refused now, and not ten minutes into the run.
-        control.with_files(self._state_dicts.require_storable if checkpoints else lambda: None)
+        # A state that cannot be saved is reported now, and not ten minutes into the run.
+        control.with_files(self._state_dicts.warn_unless_storable if checkpoints else lambda: None)
 
     def _begin_epoch(self, epoch: int) -> None:
         resumed = self._run.status.position.in_epoch > 0

@@ -216,7 +216,8 @@ class Run:
         self._checkpoint_requested = False
         is_saved = self._checkpointer.save(self.status.position.step, last=last)
         if last:
-            self._storage.flush()
+            with self._signals.untimed():
+                self._storage.flush()
         return is_saved
 
     def _capture(self) -> Checkpoint:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 
 from hvdtrain.errors import InputError
+from hvdtrain.files import urls
 from hvdtrain.runtime import notices
 from hvdtrain.storage.records import Json
 
@@ -37,7 +38,7 @@ def send(tracker: Tracker, entries: list[Json]) -> None:
             tracker({key: int(v) if isinstance(v, bool) else v for key, v in numbers.items()}, step=entry["step"])
         except Exception as error:
             notices.warn_once(
-                f"the tracker failed at step {entry['step']} ({type(error).__name__}: {error}); "
+                f"the tracker failed at step {entry['step']} ({type(error).__name__}: {urls.redacted(str(error))}); "
                 "training goes on, and the tracker lacks the steps for which it fails",
                 kind=f"a tracker's {type(error).__name__}",
             )

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from unittest import mock
 
 import keras
 import numpy as np
@@ -155,6 +156,28 @@ def test_sets_are_added_described_and_removed(ranks):
         ([1], 0, 1, [1], [1, 0]),
         ([0, 2], 1, 2, [0, 2], [1, 1]),
     ]
+
+
+@pytest.mark.long
+@on(3)
+def test_with_nccl_a_sets_number_never_goes_to_other_ranks(ranks):
+    def use(world):
+        from hvdtrain.parallel import subsets
+
+        hvd.init()
+        found = []
+        with mock.patch.object(subsets, "_keeps_removed_sets", lambda: True):
+            for members in ([0, 1], [0, 2], [0, 1]):
+                chosen = hvd.add_process_set(members)
+                total = int(hvd.allreduce(world.rank, op=hvd.Sum, process_set=chosen)) if chosen.included() else None
+                found.append((chosen.process_set_id, total))
+                hvd.remove_process_set(chosen)
+        return found
+
+    numbers, totals = zip(*ranks.run(use)[0], strict=True)
+    ranks.stop()
+    assert numbers[0] == numbers[2] != numbers[1]
+    assert totals == (1, 2, 1)
 
 
 @on(3)

@@ -103,11 +103,11 @@ class Server:
 
 @contextlib.contextmanager
 def _client(variables):
+    # These outlast the block, as a thread of a failed test may. It must never fall back on Amazon's addresses.
+    os.environ.update(AWS_ENDPOINT_URL=variables["AWS_ENDPOINT_URL"], AWS_EC2_METADATA_DISABLED="true")
+    fsspec.config.conf["s3"] = {"endpoint_url": variables["AWS_ENDPOINT_URL"]}
     others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-    with (
-        mock.patch.dict(os.environ, others | variables, clear=True),
-        mock.patch.dict(fsspec.config.conf, s3={"endpoint_url": variables["AWS_ENDPOINT_URL"]}),
-    ):
+    with mock.patch.dict(os.environ, others | variables, clear=True):
         yield
 
 

@@ -177,6 +177,26 @@ def test_outage_past_the_end_is_an_error_that_loses_neither_the_old_checkpoints_
     assert_all_close(ranks.run(loop, kept, build=sharded, after_step=only_after(12)), expected, tolerance=0)
 
 
+@on(slow(2))
+def test_exception_during_an_outage_keeps_the_checkpoints_that_have_not_arrived(ranks, server):
+    def run(world, pid):
+        def disturb(epoch, _):
+            if epoch == 0 and world.is_chief:
+                os.kill(pid, signal.SIGKILL)
+            if epoch == 2:
+                raise InterruptedError
+
+        callback = keras.callbacks.LambdaCallback(on_epoch_begin=disturb)
+        options = {"batch_size": 6, "epochs": 3, "checkpoint_every": 4, "callbacks": [callback], "verbose": 0}
+        with pytest.raises(InterruptedError):
+            hvdtrain.fit(network(), *regression(), run_dir=URL, **options)
+
+    warnings = "\n".join(ranks.observe(server.reaching(run), server.pid).warnings)
+    assert checkpoint_steps(Path(re.search(r"copy the files in (\S+) there", warnings)[1])) == [4, 8]
+    # The upload's thread may still be trying.
+    ranks.stop()
+
+
 @on(2)
 def test_run_whose_folder_is_taken_over_stops_and_writes_no_more(ranks, server):
     stored = server.bucket / "run"
@@ -249,6 +269,18 @@ def test_second_job_is_refused_and_a_signal_or_a_kill_leaves_a_run_that_continue
     with healed(tmp_path, server, 400, STEP_SECONDS=0) as last:
         assert_ends_as_plain_keras(last, stored, 400)
     assert [steps_taken(tmp_path).count(step) for step in (stopped_at, stopped_at + 1)] == [1, 2]
+
+
+@pytest.mark.long
+def test_upload_after_a_signal_may_outlast_the_stall_limit(server, tmp_path):
+    with healed(tmp_path, server, 400, STEP_SECONDS=0.1, HVDTRAIN_STALL_SECONDS=3) as job:
+        job.wait_until(lambda: len(steps_taken(tmp_path)) > 2)
+        server.kill()
+        job.process.terminate()
+        time.sleep(8)
+        server.start()
+        assert job.finish() == 75, job.output
+    assert checkpoint_steps(server.bucket / "run") == [steps_taken(tmp_path)[-1]]
 
 
 LARGE = """

@@ -86,12 +86,13 @@ def test_state_comes_back_with_its_types(ranks, tmp_path):
 
 
 @on(2)
-def test_state_that_cannot_be_stored_is_refused_before_the_first_step(ranks, tmp_path):
+def test_state_that_cannot_be_stored_is_left_out_with_one_warning(ranks, tmp_path):
     def more():
         return [Holder({"recent": [collections.deque()]})]
 
-    error = ranks.error(runs.train, tmp_path, more=more, crash_after=0)
-    assert "Holder.state_dict()['recent'][0] is a deque, which a checkpoint cannot hold" in error
+    (warning,) = ranks.observe(runs.train, tmp_path, more=more).warnings
+    assert runs.checkpoint_steps(tmp_path)
+    assert "Holder.state_dict()['recent'][0] is a deque, which a checkpoint cannot hold" in warning
 
 
 @on(2)

@@ -13,8 +13,9 @@ _STARTUP_MESSAGE = re.compile(
     rb"^(WARNING: All log messages before absl.*|I\d{4} .*\.cc:\d+\] .*|To enable the following instructions.*"
     # What a CPU without AVX-512 brings, at the first use of a type that oneDNN lacks.
     rb"|E\d{4} .*oneDNN supports \w+ only on platforms with .*"
-    # What the CUDA build says on a machine that has no GPU.
-    rb"|E\d{4} .*failed call to cuInit.*(\n=== Source Location Trace.*\n.*/cuda_status\.cc.*\n?)?)\n",
+    # What the CUDA build says if it finds no driver or no GPU. Any other failure is a real one.
+    rb"|E\d{4} .*failed call to cuInit.*(\(303\)|NO_DEVICE).*"
+    rb"(\n=== Source Location Trace.*\n.*/cuda_status\.cc.*\n?)?)\n",
     re.MULTILINE,
 )
 

@@ -16,6 +16,7 @@ from types import FrameType
 from typing import NoReturn
 
 from hvdtrain.runtime import supervision
+from hvdtrain.runtime.scoped import assigned
 from hvdtrain.runtime.watch import arrivals, exits, failure, stall
 from hvdtrain.runtime.watch.exits import INTERRUPTED, RUN_AGAIN, STOP_SIGNALS
 from hvdtrain.runtime.watch.watchdog import Watchdog
@@ -47,7 +48,7 @@ class StopSignals:
         self._cause: str | None = None
         self._last_boundary: int | None = None
         self._passed = self._runs = self._stops = 0
-        self._agreed = -1
+        self._agreed, self._is_untimed = -1, False
         self._ignore_until = 0.0
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._wakeup_writer.setblocking(False)
@@ -97,6 +98,10 @@ class StopSignals:
             self._passed += 1
             return self._cause if self._passed >= (self._last_boundary or math.inf) else None
 
+    def untimed(self) -> contextlib.AbstractContextManager[None]:
+        """Surround a part of stopping that has a limit of its own, and may rightly outlast the stall limit."""
+        return assigned(self, _is_untimed=True)
+
     def exit(self) -> NoReturn:
         with self._changed:
             # A launcher forwards the signal to every rank. A copy that arrives late must not count as a new one.
@@ -140,7 +145,7 @@ class StopSignals:
             time.sleep(_TICK_SECONDS)
             if self._stops > stops or (self._watchdog and self._watchdog.mailbox.closed.is_set()):
                 return
-            waited += _TICK_SECONDS
+            waited += 0.0 if self._is_untimed else _TICK_SECONDS
             without_run = 0.0 if self._runs else without_run + _TICK_SECONDS
         when = f"with no checkpoint, since no step ended in {waited:.0f} s" if self._runs else "outside training"
         report = f"hvdtrain: stopped by {cause} {when}; run the same command again to continue\n"

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 import hvdtrain
-from hvdtrain.files import run_layout
+from hvdtrain.files import run_layout, urls
 from hvdtrain.workloads import notices
 from hvdtrain.workloads.chunked import compute_and_store
 from hvdtrain.workloads.grouped import Grouped
@@ -22,6 +22,8 @@ def _restore(model: keras.Model, settings: EmbedSettings, trained: TrainSettings
     """Load the weights that `--checkpoint` names, and return their step."""
     if settings.checkpoint is None:
         return hvdtrain.load_weights(model, settings.run_dir)
+    if urls.is_url(settings.checkpoint):
+        return hvdtrain.load_weights(model, settings.checkpoint)
     if not (number := re.fullmatch(r"(?:checkpoint-)?(\d+)", settings.checkpoint)):
         places = [
             folder / settings.checkpoint for folder in (settings.run_dir, settings.run_dir / run_layout.CHECKPOINTS)

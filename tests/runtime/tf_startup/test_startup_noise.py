@@ -22,7 +22,7 @@ SCRIPT = """
     hvdtrain.fit(model, np.ones((8, 2)), np.ones((8, 1)), batch_size=4)
     if world.is_chief:
         tf.print("from a graph", end="\\n\\n")
-        print("E0000 00:00:1.0 1 cuda_dnn.cc:1] a real error", file=sys.stderr)
+        print("E0000 00:00:1.0 1 cuda.cc:1] failed call to cuInit: SYSTEM_DRIVER_MISMATCH", file=sys.stderr)
         warnings.showwarning("the script's own", UserWarning, "mine.py", 1)
 """
 
@@ -32,7 +32,7 @@ def test_script_that_imports_keras_first_prints_only_its_own_lines(tmp_path):
     assert result.stderr.splitlines() == [
         "from a graph",
         "",
-        "E0000 00:00:1.0 1 cuda_dnn.cc:1] a real error",
+        "E0000 00:00:1.0 1 cuda.cc:1] failed call to cuInit: SYSTEM_DRIVER_MISMATCH",
         "mine.py:1: UserWarning: the script's own",
     ]
 
