@@ -37,6 +37,7 @@ def tuned(folder, rates, earlier=()):
     return study.trials
 
 
+@pytest.mark.long
 def test_tune_example_prunes_a_trial_that_falls_behind(tmp_path):
     good = optuna.create_trial(value=0.3, intermediate_values=dict.fromkeys(range(10), 0.3))
     _, bad = tuned(tmp_path, [1e-5], [good])

@@ -55,6 +55,7 @@ def test_ranks_train_on_the_devices_that_they_took(tmp_path, count, share, taken
         portable_script.assert_is_plain_keras(weights)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("count", "share", "through_host", "hosts"),
     [(1, "nccl", False, 2), slow(1, "1", True, 0), slow(2, "nccl", False, 0)],

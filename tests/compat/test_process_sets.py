@@ -215,6 +215,7 @@ def test_misuse_of_a_set_is_refused_and_the_job_goes_on(ranks):
     assert ranks.run(misuse) == [2, 0, 2]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "comm",
     ["MPI.COMM_WORLD.Split(launched % 2, -launched)", slow("[1] if launched == 1 else [2, 0]")],

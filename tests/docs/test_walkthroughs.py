@@ -51,6 +51,7 @@ def test_readme_trains_and_plots(tmp_path):
     assert (tmp_path / "plot.png").exists()
 
 
+@pytest.mark.long
 def test_tutorial_ends_alike_in_plain_keras_on_two_ranks_and_after_resuming(tmp_path):
     plain, on_two_ranks, *_, stopped, resumed = follow(TUTORIAL, tmp_path)
     assert "exit status 75" in stopped

@@ -2,10 +2,13 @@
 
 import sys
 
+import pytest
+
 from tests.harness import processes
 from tests.harness.jobs import Job
 
 
+@pytest.mark.long
 def test_keras_that_lacks_a_private_name_is_refused_before_anything_is_hooked(tmp_path):
     source = """
         import keras
@@ -23,12 +26,14 @@ def test_keras_that_lacks_a_private_name_is_refused_before_anything_is_hooked(tm
     assert "does not fit this hvdtrain: keras.Layer._flatten_layers is missing" in output
 
 
+@pytest.mark.long
 def test_untested_keras_gets_one_warning_in_a_job(tmp_path):
     with Job.of("hvdtrain.init()", tmp_path, prelude="import hvdtrain, keras\nkeras.__version__ = '3.99.0'\n") as job:
         assert job.finish() == 0, job.output
     assert job.output.count("has not been tested with keras 3.99.0") == 1
 
 
+@pytest.mark.long
 def test_init_prunes_the_cache_of_compiled_programs(tmp_path):
     (tmp_path / "xla-a").mkdir()
     with (program := tmp_path / "xla-a/xla_compile_cache_large").open("wb") as file:

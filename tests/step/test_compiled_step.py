@@ -121,7 +121,7 @@ def test_auto_leaves_xla_out_for_ragged_batches_and_strings(ranks, kind):
         data = (tf.ragged.constant([[1.0], [2.0, 3.0]]),) if kind == "ragged" else (np.array([1.0, 5.0]), ["a", "b"])
         with as_on_a_gpu():
             loop = hvdtrain.Loop(data, state={}, epochs=1, shuffle=False, verbose=0)
-            step = loop.step(lambda batch: {"total": hvdtrain.global_sum(tf.reduce_sum(batch.data[0]))})
+            step = loop.step(lambda batch: {"total": hvdtrain.global_sum([tf.reduce_sum(batch.data[0])])})
             return [float(step(batch)["total"]) for batch in loop]
 
     reply = ranks.observe(total)

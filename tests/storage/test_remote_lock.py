@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -13,6 +14,7 @@ from hvdtrain.files import locations
 from hvdtrain.storage import remote_lock
 from hvdtrain.storage.remote_lock import RemoteLock
 from tests.harness import s3
+from tests.harness.ranks import slow
 
 FOLDER = locations.of("s3://bucket/run")
 TIMES = {"_LEASE_SECONDS": 1.5, "_HEARTBEAT_SECONDS": 0.2, "_POLL_SECONDS": 0.05}
@@ -58,14 +60,15 @@ def hold(server):
 
 
 def seconds_to_take(*args):
-    lock, started = RemoteLock(FOLDER), time.monotonic()
-    lock.acquire(*args)
-    seconds = time.monotonic() - started
+    """By the number of polls, as the lock itself counts. The server gets slower with each request."""
+    lock = RemoteLock(FOLDER)
+    with mock.patch.object(lock, "_claims", wraps=lock._claims) as polls:
+        lock.acquire(*args)
     lock.release()
-    return seconds
+    return polls.call_count * TIMES["_POLL_SECONDS"]
 
 
-@pytest.mark.parametrize("host", ["", "another-node"])
+@pytest.mark.parametrize("host", ["", slow("another-node")])
 def test_living_holder_keeps_a_job_out_and_a_killed_one_lets_it_in(server, hold, host):
     holder = hold(host)
     with pytest.raises(InputError, match=f"in use by another job \\(process {holder.pid} on {host}"):

@@ -100,6 +100,7 @@ def test_job_goes_on_without_its_chiefs_host_and_takes_a_new_one_at_a_boundary(t
     assert "the chief was on third" in output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["kill", slow("cut"), slow("freeze")])
 def test_spare_takes_over_and_the_lock_of_the_former_chief_is_not_waited_for(tmp_path, namespaces, fault):
     flags = "-np 2 -H second,third,fourth --max-restarts 1"
@@ -158,6 +159,7 @@ def test_input_error_ends_the_job_at_once(tmp_path, ranks):
     assert (status, attempts) == (1, 1), output
 
 
+@pytest.mark.long
 def test_exception_that_comes_back_at_the_same_step_ends_the_job(tmp_path):
     status, output, attempts = attempts_of("fit(lambda: world.rank and 1 / 0, run_dir='run')", tmp_path)
     assert (status, attempts) == (1, 2), output
