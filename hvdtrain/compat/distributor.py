@@ -12,12 +12,12 @@ from hvdtrain.backend.variables import Gradient, Variable, key_of, name_of, stor
 from hvdtrain.compat import refusals
 from hvdtrain.compat.choices import Adasum, Average
 from hvdtrain.compat.reduction import Reduction, adasum
-from hvdtrain.compat.sharing import Sharing, multiplied
+from hvdtrain.compat.sharing import Sharing
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import averaged, float8, step_scope, update
 from hvdtrain.parallel.optimizer import Distributor, distributor_of
 from hvdtrain.parallel.update import Apply
-from hvdtrain.parallel.weighting import Scale
+from hvdtrain.parallel.weighting import Scale, scaled_gradient
 from hvdtrain.runtime import control
 
 _NOT_A_MEAN = "op=hvd.Adasum, a process set or local variables"
@@ -117,7 +117,7 @@ class HorovodDistributor(Distributor):
         """What the optimizer gets of a gradient that is not reduced."""
         if float8.is_maximum(variable):
             return grad
-        grad = multiplied(grad, self.reduction.over_passes)
+        grad = scaled_gradient(grad, self.reduction.over_passes)
         return self.sharing.of_local(grad) if self.sharing.is_local(variable) else grad
 
     def _update(self, apply: Apply, grads: list[Gradient], variables: list[Variable]) -> None:
@@ -155,7 +155,7 @@ def _spoilt_by(local: list[Gradient], shared: list[Gradient]) -> list[Gradient]:
     """`shared`, with NaNs if a local gradient has overflowed. Otherwise only this rank would skip the step."""
     is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(values)) for values in averaged.tensors_of(local)])
     first = next((index for index, grad in enumerate(shared) if grad is not None), None)
-    return [multiplied(g, tf.where(is_finite, 1.0, math.nan)) if i == first else g for i, g in enumerate(shared)]
+    return [scaled_gradient(g, tf.where(is_finite, 1.0, math.nan)) if i == first else g for i, g in enumerate(shared)]
 
 
 def align(optimizer: keras.Optimizer | None) -> bool:

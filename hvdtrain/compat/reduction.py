@@ -11,11 +11,10 @@ from hvdtrain.backend.variables import Gradient, Variable
 from hvdtrain.compat import exchanges, refusals
 from hvdtrain.compat.arithmetic import Arithmetic
 from hvdtrain.compat.choices import Adasum, Average, Compression, Compressor, ReduceOp, Sum
-from hvdtrain.compat.sharing import multiplied
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import float8, gradient_allreduce
 from hvdtrain.parallel.gradient_plan import Planner
-from hvdtrain.parallel.weighting import GradientWeights
+from hvdtrain.parallel.weighting import GradientWeights, scaled_gradient
 from hvdtrain.runtime import world
 
 
@@ -61,7 +60,9 @@ class Reduction:
 
     def predivided(self, grads: list[Gradient], variables: Sequence[Variable]) -> list[Gradient]:
         factor = float(1 / self.predivisor)
-        return [g if float8.is_maximum(v) else multiplied(g, factor) for g, v in zip(grads, variables, strict=True)]
+        return [
+            g if float8.is_maximum(v) else scaled_gradient(g, factor) for g, v in zip(grads, variables, strict=True)
+        ]
 
     def reduced(self, planner: Planner, grads: list[Gradient], variables: list[Variable]) -> list[Gradient]:
         """The path of an optimizer's gradients, up to the update. Every rank must call."""

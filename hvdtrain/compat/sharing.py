@@ -10,6 +10,7 @@ from hvdtrain.backend.variables import Gradient, Variable, key_of
 from hvdtrain.compat import process_sets, refusals
 from hvdtrain.compat.choices import Adasum, ReduceOp
 from hvdtrain.errors import InputError
+from hvdtrain.parallel.weighting import scaled_gradient
 from hvdtrain.runtime import world
 
 
@@ -49,20 +50,11 @@ class Sharing:
 
     def of_local(self, grad: Gradient) -> Gradient:
         """The shared gradients are those of the ranks' mean loss, in which this rank's loss has a weight of 1/N."""
-        return multiplied(grad, 1 / (self._process_set.size() or 1)) if self._scales_local else grad
+        return scaled_gradient(grad, 1 / (self._process_set.size() or 1)) if self._scales_local else grad
 
 
 def _key(source: "Variable | tf.Tensor") -> Hashable:
     return key_of(source) if isinstance(source, keras.Variable | tf.Variable) else id(source)
-
-
-def multiplied(grad: Gradient, factor: "float | tf.Tensor") -> Gradient:
-    if grad is None or (isinstance(factor, float) and factor == 1):
-        return grad
-    if isinstance(grad, tf.IndexedSlices):
-        return tf.IndexedSlices(multiplied(grad.values, factor), grad.indices, grad.dense_shape)
-    grad = tf.convert_to_tensor(grad)
-    return grad * (factor if isinstance(factor, float) else tf.cast(factor, grad.dtype))
 
 
 def trained_by(local_layers: keras.Layer | Iterable[keras.Layer] | None) -> list[Variable]:

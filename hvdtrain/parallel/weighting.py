@@ -31,7 +31,7 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.backend import graphs
-from hvdtrain.backend.variables import internal
+from hvdtrain.backend.variables import Gradient, internal
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import averaged, batch_slice, collectives, float8, step_scope
 from hvdtrain.parallel.batch_slice import Integer, Slice
@@ -267,3 +267,12 @@ def scaled(tensor: tf.Tensor, scale: Scale) -> tf.Tensor:
     if isinstance(scale, float):
         return tensor if scale == 1 else tensor * scale
     return tensor * tf.cast(scale, tensor.dtype)
+
+
+def scaled_gradient(grad: Gradient, scale: Scale) -> Gradient:
+    """None stays None, and slices stay sparse."""
+    if grad is None or (isinstance(scale, float) and scale == 1):
+        return grad
+    if isinstance(grad, tf.IndexedSlices):
+        return tf.IndexedSlices(scaled_gradient(grad.values, scale), grad.indices, grad.dense_shape)
+    return scaled(tf.convert_to_tensor(grad), scale)

@@ -20,7 +20,7 @@ from hvdtrain.backend.variables import Gradient, Variable, host_view, key_of
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import collectives, drift, step_scope
 from hvdtrain.parallel.sharding import state, weights
-from hvdtrain.parallel.weighting import scaled
+from hvdtrain.parallel.weighting import scaled, scaled_gradient
 from hvdtrain.runtime import world
 
 _HAS_UPDATED = Attachment[bool]("has_updated")
@@ -90,7 +90,7 @@ class ShardedUpdate:
         totals = collectives.allreduce(tf.stack(squares), "norms")
         if part.clipnorm:
             factors = limit / tf.maximum(tf.sqrt(totals), limit)
-            return [_scaled_slices(grad, factors[place]) for place, grad in zip(places, grads, strict=True)]
+            return [scaled_gradient(grad, factors[place]) for place, grad in zip(places, grads, strict=True)]
         # As in Keras, an infinite norm gives NaN, and slices become dense.
         norm = tf.sqrt(tf.reduce_sum(totals))
         return [scaled(tf.convert_to_tensor(grad), limit / tf.maximum(norm, limit) + (norm - norm)) for grad in grads]
@@ -108,12 +108,6 @@ def _require_same_start(optimizer: keras.Optimizer, variables: list[Variable]) -
                 "call hvdtrain.broadcast_variables(model) before the first step, not after it"
             )
     _HAS_UPDATED.set(optimizer, True)
-
-
-def _scaled_slices(grad: Gradient, factor: tf.Tensor) -> Gradient:
-    if isinstance(grad, tf.IndexedSlices):
-        return tf.IndexedSlices(scaled(grad.values, factor), grad.indices, grad.dense_shape)
-    return scaled(grad, factor)
 
 
 @tf.autograph.experimental.do_not_convert
