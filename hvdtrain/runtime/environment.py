@@ -199,7 +199,11 @@ def set_orders(text: str) -> None:
 
 
 def is_strict() -> bool:
-    return not _is_no(os.environ.get("HVDTRAIN_STRICT", ""))
+    return not _is_no(os.environ.get("HVDTRAIN_STRICT") or "yes")
+
+
+def wants_synchronised_batch_norm() -> bool:
+    return not _is_no(os.environ.get("HVDTRAIN_SYNC_BATCH_NORM") or "yes")
 
 
 def wants_self_check() -> bool:

@@ -39,6 +39,11 @@ def cached(model: keras.Model, purpose: Hashable, make: Callable[[], T]) -> T:
     return entries[purpose][1]
 
 
+def forget(model: keras.Model) -> None:
+    """Drop the model's steps, so that the next ones are traced anew. Every rank must call."""
+    _STEPS.set(model, {})
+
+
 def require_compiled(model: keras.Model, action: str) -> None:
     if not getattr(model, "compiled", False):
         raise InputError(f"the model is not compiled; call model.compile(...) before hvdtrain.{action}")
