@@ -15,19 +15,20 @@ if TYPE_CHECKING:
     from hvdtrain.parallel.batch_norm import sync_batch_norm as sync_batch_norm
     from hvdtrain.parallel.broadcast import broadcast_variables as broadcast_variables
     from hvdtrain.parallel.differentiable import gather as gather
-    from hvdtrain.parallel.join import init as init
     from hvdtrain.parallel.optimizer import DistributedOptimizer as DistributedOptimizer
     from hvdtrain.parallel.reductions import average_gradients as average_gradients
     from hvdtrain.parallel.reductions import global_mean as global_mean
     from hvdtrain.parallel.reductions import global_sum as global_sum
     from hvdtrain.runtime.control import on_chief as on_chief
     from hvdtrain.runtime.launch.functions.caller import run as run
+    from hvdtrain.runtime.script import apart as apart
     from hvdtrain.runtime.world import World as World
     from hvdtrain.step.micro_batches import micro_batched as micro_batched
     from hvdtrain.storage.load_weights import load_weights as load_weights
     from hvdtrain.training.chiefs_callbacks import chief_only as chief_only
     from hvdtrain.training.evaluate import evaluate as evaluate
     from hvdtrain.training.fit import fit as fit
+    from hvdtrain.training.join import init as init
     from hvdtrain.training.loop import Loop as Loop
     from hvdtrain.training.predict import predict as predict
 
@@ -38,6 +39,7 @@ _MODULE_OF = {
     "Loop": "training.loop",
     "TFRecords": "data.tfrecords.dataset",
     "World": "runtime.world",
+    "apart": "runtime.script",
     "average_gradients": "parallel.reductions",
     "broadcast_variables": "parallel.broadcast",
     "chief_only": "training.chiefs_callbacks",
@@ -46,7 +48,7 @@ _MODULE_OF = {
     "gather": "parallel.differentiable",
     "global_mean": "parallel.reductions",
     "global_sum": "parallel.reductions",
-    "init": "parallel.join",
+    "init": "training.join",
     "load_weights": "storage.load_weights",
     "micro_batched": "step.micro_batches",
     "on_chief": "runtime.control",

@@ -3,18 +3,19 @@
 from collections.abc import Mapping
 from types import ModuleType
 
-from hvdtrain.backend import hooks, private
+from hvdtrain.backend import hooks, private, script_hooks
 from hvdtrain.backend.declarations import Declaration, Hook, Scope, version_of
 from hvdtrain.errors import SetupError
 from hvdtrain.runtime import notices
 
 # The minor versions that the tests run on, oldest first. setup.cfg allows the same.
 TESTED = {"keras": ("3.15", "3.16"), "tensorflow": ("2.22",)}
+TABLES = (hooks, script_hooks, private)
 _MISFITS_SHOWN = 3
 
 
-def declared_in(table: ModuleType) -> list[Declaration]:
-    return [entry for value in vars(table).values() for entry in entries_of(value)]
+def declared_in(*tables: ModuleType) -> list[Declaration]:
+    return [entry for table in tables for value in vars(table).values() for entry in entries_of(value)]
 
 
 def entries_of(value: object) -> list[Declaration]:
@@ -24,13 +25,13 @@ def entries_of(value: object) -> list[Declaration]:
 
 
 def require(*, for_verify: bool = False) -> None:
-    """Raise unless the installed libraries have every name in `private` and `hooks`, with its signature.
+    """Raise unless the installed libraries have every name in the `TABLES`, with its signature.
 
     A hook that only `hvdtrain verify` uses does not keep anyone from training.
     """
     entries = [
         entry
-        for entry in (*declared_in(hooks), *declared_in(private))
+        for entry in declared_in(*TABLES)
         if entry.is_needed and (for_verify or not (isinstance(entry, Hook) and entry.scope is Scope.VERIFY))
     ]
     for library in TESTED:

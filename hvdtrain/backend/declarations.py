@@ -118,6 +118,7 @@ class Scope(enum.Enum):
     """When a hook is in place."""
 
     PROCESS = "from `init` on"
+    SCRIPT = "in an unchanged script"
     STEP = "while a step is traced, or runs eagerly"
     INSTANCE = "on one object, for its life"
     PREPROCESSING = "from the first use of a KerasHub preprocessor on"
@@ -167,7 +168,8 @@ class Hook(Declaration):
         if not hasattr(target, self.name):
             raise AttributeError(f"{target!r} has no {self.name} to replace")
         # Keras objects track and restrict what is set on them, so their own `__setattr__` is passed over.
-        put, remove = (setattr, delattr) if isinstance(target, type) else (object.__setattr__, object.__delattr__)
+        is_plain = isinstance(target, type | types.ModuleType)
+        put, remove = (setattr, delattr) if is_plain else (object.__setattr__, object.__delattr__)
         before = vars(target).get(self.name, _ABSENT)
         put(target, self.name, replacement)
         return lambda: remove(target, self.name) if before is _ABSENT else put(target, self.name, before)

@@ -2,10 +2,11 @@
 
 import argparse
 import functools
+import secrets
 import sys
 from collections.abc import Sequence
 
-from hvdtrain.cli import flags, launching, workloads
+from hvdtrain.cli import flags, launching, scripts, workloads
 from hvdtrain.errors import Explained, InputError
 from hvdtrain.files import urls
 from hvdtrain.runtime import environment, supervision
@@ -44,6 +45,7 @@ def _parser() -> flags.Parser:
 
     run = command("run", "start a Python script, or a command, on several ranks", handler=_run)
     run.flag("-np", dest="ranks", type=flags.rank_count, metavar="N", help="the number of ranks (default: all slots)")
+    scripts.add_flags(run)
     launching.add_hosts(run)
     launching.add_healing(run)
     run.flag("--srun", action="store_true", help="in a Slurm job, start the ranks with srun")
@@ -82,12 +84,16 @@ def _parser() -> flags.Parser:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    if environment.launch() is not None:
-        raise InputError("this process is already a rank of a job; start the script with python, not hvdtrain run")
-    request, program = launching.read(arguments), launchers.program_of(_program(arguments))
+    program = launchers.program_of(_program(arguments))
+    variables = scripts.variables(arguments, program)
+    if scripts.is_one_task(arguments):
+        return scripts.run_here(arguments, program, variables)
+    request = launching.read(arguments)
     if not arguments.dry_run:
+        environment.give({"HVDTRAIN_DRAWN_SEED": str(secrets.randbits(32)), **variables})
         request.run(program)
-    print(request.describe(list(map(urls.redacted, program))))
+    environment.give(variables)
+    return print(scripts.describe(variables), request.describe(list(map(urls.redacted, program))))
 
 
 def _program(arguments: argparse.Namespace) -> list[str]:

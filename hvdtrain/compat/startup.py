@@ -8,8 +8,8 @@ from hvdtrain.compat import job
 from hvdtrain.compat import process_sets as sets
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import startup
-from hvdtrain.runtime import control, world
-from hvdtrain.runtime.mpi import members
+from hvdtrain.runtime import control, script, world
+from hvdtrain.runtime.mpi import echoes, members
 from hvdtrain.runtime.wording import ranks_in_words
 
 
@@ -33,6 +33,8 @@ def init(comm: Any = None, process_sets: Iterable[object] | None = None) -> None
     from hvdtrain.parallel import bucket_size
 
     idioms.install()
+    script.set_kind(script.Kind.HOROVODS)
+    echoes.show_all()
     random.setstate(generator)
     is_new, job.session.world = not job.is_initialized(), joined
     if control.has_other_ranks():

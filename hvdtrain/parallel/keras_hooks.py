@@ -12,13 +12,14 @@ from hvdtrain.backend import compatibility, hooks, moments, owners
 from hvdtrain.backend.attachments import Attachment
 from hvdtrain.backend.optimizers import optimizers_of, parts_of
 from hvdtrain.backend.xla import Request
-from hvdtrain.parallel import batch_norm, randomness, static_shapes
+from hvdtrain.parallel import batch_norm, randomness, static_shapes, step_scope
 from hvdtrain.parallel.compilation import Compilation
 from hvdtrain.parallel.optimizer import DistributedOptimizer, distributor_of
 from hvdtrain.parallel.sharding import state as sharding
+from hvdtrain.runtime import script
 from hvdtrain.runtime.scoped import assigned
 
-_XLA_REQUEST = Attachment[Request]("jit_compile")
+_COMPILE_ARGUMENTS = Attachment[dict[str, Any]]("compile_arguments")
 
 
 @functools.cache
@@ -28,7 +29,7 @@ def install() -> None:
     hooks.COMPILE.install(_compile)
     for name, hook in hooks.MAKE_FUNCTION.items():
         hook.install(functools.partial(_make_function, name))
-    hooks.NEXT_SEED.install(randomness.next_seed)
+    hooks.NEXT_SEED.install(_next_seed)
     hooks.SYNCHRONIZED_MOMENTS.install(batch_norm.moments)
     hooks.MAKE_LAYER.install(owners.register)
     hooks.READ_MOMENT.install(moments.read, on=keras.layers.Normalization)
@@ -40,14 +41,27 @@ def install() -> None:
 def _compile(original: Callable[..., None], model: keras.Model, *args: Any, **kwargs: Any) -> None:
     original(model, *args, **kwargs)
     # Keras keeps only the result of "auto", so a user's True could not be told from it later.
-    arguments = inspect.signature(original).bind(model, *args, **kwargs).arguments
-    _XLA_REQUEST.set(model, arguments.get("jit_compile", "auto"))
+    bound = inspect.signature(original).bind(model, *args, **kwargs)
+    bound.apply_defaults()
+    _COMPILE_ARGUMENTS.set(model, dict(list(bound.arguments.items())[1:]))
     adopt_optimizers(model)
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """Those of the last call of Keras's `compile`. Each call makes a new dictionary."""
+    return _COMPILE_ARGUMENTS.get_or_make(model, dict)
 
 
 def xla_request(model: keras.Model) -> Request:
     """The `jit_compile` that `compile` was given."""
-    return _XLA_REQUEST.get_or_make(model, lambda: "auto")
+    return compile_arguments(model).get("jit_compile", "auto")
+
+
+def _next_seed(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
+    # Outside our steps, the ranks of an unchanged script all work on the same data, and must get the same result.
+    if script.is_unchanged() and not step_scope.is_active():
+        return original(*args, **kwargs)
+    return randomness.next_seed(original, *args, **kwargs)
 
 
 def adopt_optimizers(model: keras.Model) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 import math
 import multiprocessing
@@ -16,7 +17,7 @@ from typing import TYPE_CHECKING
 from hvdtrain.errors import InputError, SetupError
 from hvdtrain.runtime import bulk, control, environment, notices, supervision, world
 from hvdtrain.runtime.horovod import build_record, builder
-from hvdtrain.runtime.mpi import members, mpi_library, mpi_start
+from hvdtrain.runtime.mpi import echoes, members, mpi_library, mpi_start
 from hvdtrain.runtime.problem import NO_NCCL
 from hvdtrain.runtime.tf_startup import program_cache, startup_noise
 from hvdtrain.runtime.watch import arrivals, gpu, guard, signals, user_comm
@@ -28,8 +29,12 @@ if TYPE_CHECKING:
 _SEED_LIMIT = 2**32
 
 
-def start(seed: int | None, *, alone: bool = False, as_horovod: bool = False, comm: object = None) -> World:
+def start(
+    seed: int | None, *, is_drawn: bool = False, alone: bool = False, as_horovod: bool = False, comm: object = None
+) -> World:
     """Make this process a rank, or return the world that it is already in.
+
+    `is_drawn` says that the user did not choose the `seed`, so that a checkpoint's may take its place.
 
     With `alone`, each process is placed as a rank but then forms a world of its own, and Horovod is
     never started. Benchmarks use this to measure a step without communication.
@@ -37,8 +42,7 @@ def start(seed: int | None, *, alone: bool = False, as_horovod: bool = False, co
     With `as_horovod`, the script picks its GPU and seeds its generators, and the chief may exit after the others.
     It may also give a `comm` of the processes that form the job.
     """
-    if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= seed < _SEED_LIMIT):
-        raise InputError(f"seed {seed!r} is not a whole number from 0 to {_SEED_LIMIT - 1}; choose one that is")
+    _require_usable(seed)
     if existing := world.existing():
         if seed is not None and seed != existing.seed:
             raise InputError(f"hvdtrain is already running with seed {existing.seed}, not {seed}; call init once")
@@ -62,6 +66,7 @@ def start(seed: int | None, *, alone: bool = False, as_horovod: bool = False, co
     everyone = mpi.COMM_SELF if alone else job
     control.connect(everyone)
     bulk.connect(everyone)
+    echoes.compare_at_exit(everyone)
     watch, mpi_files = guard.start(everyone, stall_seconds), mpi_library.loaded_files()
     if programs and node.Get_rank() == 0:
         program_cache.prune(programs)
@@ -91,7 +96,7 @@ def start(seed: int | None, *, alone: bool = False, as_horovod: bool = False, co
         seed=_common_seed(everyone, seed),
         comm=user_comm.duplicate(everyone),
     )
-    world.establish(joined, seed_was_drawn=seed is None)
+    world.establish(joined, seed_was_drawn=is_drawn or seed is None)
     if not as_horovod:
         keras.utils.set_random_seed(joined.seed)
     elif watch.watchdog and not joined.is_chief:
@@ -102,6 +107,22 @@ def start(seed: int | None, *, alone: bool = False, as_horovod: bool = False, co
         notices.warn(str(problem))
     _warn_of_lost_speed(joined, hvd, onednn_too_late=onednn_too_late)
     return joined
+
+
+def start_again(seed: int | None) -> None:
+    """Take the seed of a script that turns out to call `init`, after the rank has joined for it."""
+    import keras
+
+    _require_usable(seed)
+    if seed is not None:
+        joined = dataclasses.replace(world.current(), seed=_common_seed(control.communicator(), seed))
+        world.establish(joined, seed_was_drawn=False)
+    keras.utils.set_random_seed(world.current().seed)
+
+
+def _require_usable(seed: int | None) -> None:
+    if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= seed < _SEED_LIMIT):
+        raise InputError(f"seed {seed!r} is not a whole number from 0 to {_SEED_LIMIT - 1}; choose one that is")
 
 
 def require_tensorflow_backend() -> None:

@@ -79,11 +79,16 @@ def has_other_ranks() -> bool:
     return job is not None and job.size > 1 and not _channel.inside_on_chief
 
 
+def is_inside_on_chief() -> bool:
+    return _channel.inside_on_chief
+
+
 def require_all_ranks(action: str) -> None:
     """Refuse a collective inside `on_chief`, where the other ranks would never join it."""
     if _channel.inside_on_chief:
         raise InputError(
-            f"{action} needs every rank, so it cannot run inside on_chief or a callback of the chief's; move it outside"
+            f"{action} needs every rank, so it cannot run inside on_chief or a callback of the chief's, nor inside "
+            "apart; move it outside"
         )
 
 

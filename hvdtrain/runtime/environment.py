@@ -15,6 +15,9 @@ _STALL_SECONDS = 600.0
 _START_UP_SECONDS = 30.0
 _ORDERS = "HVDTRAIN_ORDERS"
 _XLA_CACHE = "--tf_xla_persistent_cache_directory"
+_SCRIPT_ORDERS = "HVDTRAIN_SCRIPT"
+# Holds the `sitecustomize` module by which a rank joins the job for its script.
+_SITE = str(Path(__file__).parents[1] / "tools" / "run" / "site")
 _YIELD = "OMPI_MCA_mpi_yield_when_idle"
 
 _DEFAULTS = {
@@ -69,6 +72,11 @@ def launch(variables: Mapping[str, str] = os.environ) -> Launch | None:
                 return None
             return Launch(launcher, int(variables.get(rank, 0)), count)
     return None
+
+
+def is_task() -> bool:
+    """Whether a launcher has started this process, even as the only task of a Slurm step."""
+    return launch() is not None or "SLURM_STEP_NUM_TASKS" in os.environ
 
 
 def can_reach_peers(variables: Mapping[str, str] = os.environ) -> bool:
@@ -196,6 +204,64 @@ def orders() -> str:
 
 def set_orders(text: str) -> None:
     os.environ[_ORDERS] = text
+
+
+def for_script(*, is_python: bool) -> dict[str, str]:
+    """The variables that make each rank's Python join the job. `is_python` says that it is the command itself."""
+    others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry and entry != _SITE]
+    return {"PYTHONPATH": os.pathsep.join([_SITE, *others]), _SCRIPT_ORDERS: "command" if is_python else "inside"}
+
+
+def take_script_orders() -> bool:
+    """Undo `for_script`, so that the script's own children are left alone. Returns its `is_python`."""
+    if others := [entry for entry in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if entry != _SITE]:
+        os.environ["PYTHONPATH"] = os.pathsep.join(others)
+    return os.environ.pop(_SCRIPT_ORDERS, "") == "command"
+
+
+def give(variables: Mapping[str, str]) -> None:
+    """Pass these on to the processes that this one starts."""
+    os.environ.update(variables)
+
+
+def seed() -> int | None:
+    return _whole_number("HVDTRAIN_SEED", 0)
+
+
+def drawn_seed() -> int | None:
+    """The one that `hvdtrain run` has drawn for all ranks and all attempts."""
+    return _whole_number("HVDTRAIN_DRAWN_SEED", 0)
+
+
+def checkpoint_every() -> int | None:
+    return _whole_number("HVDTRAIN_CHECKPOINT_EVERY", 1)
+
+
+def _whole_number(name: str, least: int) -> int | None:
+    if not (text := os.environ.get(name, "").strip()):
+        return None
+    if not (text.isdecimal() and least <= int(text) < 2**32):
+        raise InputError(f"{name} is {text!r}; give a whole number from {least} to {2**32 - 1}")
+    return int(text)
+
+
+def run_dir() -> str | None:
+    """The run folder of the calls that name none."""
+    return os.environ.get("HVDTRAIN_RUN_DIR") or None
+
+
+def wants_all_output() -> bool:
+    return not _is_no(os.environ.get("HVDTRAIN_ALL_OUTPUT", ""))
+
+
+def keras_home() -> str | None:
+    return os.environ.get("KERAS_HOME")
+
+
+def insist_on_tensorflow() -> str | None:
+    """Returns the other backend of Keras's that was chosen, if one was."""
+    chosen, os.environ["KERAS_BACKEND"] = os.environ.get("KERAS_BACKEND"), "tensorflow"
+    return None if chosen == "tensorflow" else chosen
 
 
 def is_strict() -> bool:

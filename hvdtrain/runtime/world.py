@@ -63,11 +63,15 @@ class _Membership:
 
     def __init__(self) -> None:
         self._world: World | None = None
-        self._seed_was_drawn = False
+        self._seed_was_drawn, self._first_seed = False, 0
         self._thread = threading.local()
 
     def establish(self, world: World, *, seed_was_drawn: bool) -> None:
-        self._world, self._seed_was_drawn = world, seed_was_drawn
+        self._world, self._seed_was_drawn, self._first_seed = world, seed_was_drawn, world.seed
+
+    def first_seed(self) -> int:
+        """The seed that the script began with, whichever has been adopted since."""
+        return self._first_seed
 
     def existing(self) -> World | None:
         found, subset = getattr(self._thread, "world", self._world), self.subset()
@@ -124,5 +128,6 @@ current = _membership.current
 subset = _membership.subset
 within = _membership.within
 on_gpu = _membership.on_gpu
+first_seed = _membership.first_seed
 adopt_seed = _membership.adopt_seed
 as_single_rank = _membership.as_single_rank

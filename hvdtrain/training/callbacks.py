@@ -14,9 +14,11 @@ from hvdtrain.data.feed import Feed
 from hvdtrain.errors import InputError
 from hvdtrain.parallel.recurrent_state import RecurrentStates
 from hvdtrain.parallel.sharding import state as sharding
-from hvdtrain.runtime import control, world
+from hvdtrain.runtime import control, script, world
 from hvdtrain.runtime.watch import arrivals
+from hvdtrain.training import retracing
 from hvdtrain.training.chiefs_callbacks import is_chiefs, is_writer, warn_of_empty_runs
+from hvdtrain.training.progress import KerasProgress
 
 T = TypeVar("T")
 
@@ -34,6 +36,7 @@ class Callbacks:
         members: The callbacks that run on this rank.
         states: Those of the model's stateful layers. A callback on the chief alone may reset them for all ranks.
         may_change_data: Whether any rank has a user's callback that runs when training or an epoch begins.
+        retraced: The ranks on which a callback has asked for a new trace, as of the last `synchronize`.
     """
 
     def __init__(self, callbacks: CallbacksArgument, model: keras.Model, **params: object) -> None:
@@ -41,6 +44,7 @@ class Callbacks:
         self.members = [c for c in given if world.current().is_chief or not is_chiefs(c)]
         self._chiefs = {id(c) for c in self.members if is_chiefs(c)}
         self._model, self.params, self.states = model, params, RecurrentStates(model)
+        self.retraced: set[int] = set()
         _refuse_to_save_shards(given, model)
         warn_of_empty_runs(given)
         for callback in self.members:
@@ -66,7 +70,7 @@ class Callbacks:
     def after_batch(self, mode: Mode, index: int, logs: Logs) -> None:
         hook = f"on_{mode}_batch_end"
         # Converting the logs waits for the GPU, so it is skipped if no callback reads them.
-        needs_numbers = self._by_hook[hook] and mode != "predict"
+        needs_numbers = mode != "predict" and not all(isinstance(c, KerasProgress) for c in self._by_hook[hook])
         self._call_batch_hook(hook, index, private.pythonify_logs(logs) if needs_numbers else logs)
 
     def after_last_batch(self, mode: Mode, following: int, feed: Feed, steps: int | None) -> None:
@@ -92,17 +96,21 @@ class Callbacks:
     def synchronize(self, value: T) -> T:
         """Stop all ranks if any would stop, and give all the chief's learning rates. Returns the chief's `value`."""
         current, model = world.current(), self._model
+        self.retraced = {current.rank} if retracing.is_due(model) else set()
         if current.size == 1:
             return value
         flags = {name for name in _STOP_FLAGS if getattr(model, name, False)}
         rates = learning_rates(model)
         decisions = ([rate.numpy() for rate in rates], value) if current.is_chief else None
-        flags, decisions = control.allreduce("the callbacks", (flags, decisions), lambda a, b: (a[0] | b[0], a[1]))
+        flags, self.retraced, decisions = control.allreduce(
+            "the callbacks", (flags, self.retraced, decisions), lambda a, b: (a[0] | b[0], a[1] | b[1], a[2])
+        )
         for name in flags:
             setattr(model, name, True)
         assert decisions is not None
         chief_rates, chief_value = decisions
-        for rate, chief_rate in zip(rates, chief_rates, strict=True):
+        # Only some ranks may have the new optimizer yet.
+        for rate, chief_rate in () if self.retraced else zip(rates, chief_rates, strict=True):
             if not np.array_equal(rate.numpy(), chief_rate):
                 rate.assign(chief_rate)
         return chief_value
@@ -140,7 +148,7 @@ def _may_change_data(callback: keras.callbacks.Callback) -> bool:
 def _as_chiefs_work(callback: keras.callbacks.Callback) -> Iterator[None]:
     """No wait counts as a stall meanwhile, so a collective in the user's code is refused: it would wait for ever."""
     refuses = world.current().size > 1 and not is_writer(callback)
-    with arrivals.chiefs_work(), control.chief_alone() if refuses else contextlib.nullcontext():
+    with arrivals.chiefs_work(), script.alone(), control.chief_alone() if refuses else contextlib.nullcontext():
         yield
 
 

@@ -7,7 +7,7 @@ import keras
 
 from hvdtrain.backend.attachments import Attachment
 from hvdtrain.errors import InputError
-from hvdtrain.runtime import notices, world
+from hvdtrain.runtime import notices, script, world
 
 _MARK = Attachment[bool]("chief_only")
 _WRITERS = (
@@ -49,6 +49,9 @@ def chief_only(callback: keras.callbacks.Callback | Callable[[], keras.callbacks
 
 
 def is_chiefs(callback: keras.callbacks.Callback) -> bool:
+    if type(callback) is keras.callbacks.ModelCheckpoint and script.is_in_lockstep() and not _MARK.get(callback):
+        # Its call of `save` then writes once, and leaves a file that every rank can read.
+        return False
     return is_writer(callback) or bool(_MARK.get(callback) or _tracker_of(callback))
 
 

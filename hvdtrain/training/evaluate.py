@@ -15,7 +15,7 @@ from hvdtrain.runtime import notices
 from hvdtrain.step.model_step import ModelStep, require_compiled
 from hvdtrain.training import debug_limits, inference, script_state
 from hvdtrain.training.callbacks import Callbacks, CallbacksArgument
-from hvdtrain.training.model_input import ModelInput
+from hvdtrain.training.model_input import ModelInput, is_own_call
 from hvdtrain.training.progress import format_values
 
 
@@ -41,7 +41,7 @@ def evaluate(
     feed = data.feed(FeedOptions(batch_size), script_state.current().replays)
     callback_list = Callbacks(callbacks, model, verbose=verbose, epochs=1, steps=steps or feed.num_batches)
     logs = evaluate_feed(model, feed, steps, callback_list)
-    if verbose:
+    if verbose and not is_own_call(model):
         notices.say(format_values(logs))
     return logs if return_dict else private.logs_in_order(model, logs)
 

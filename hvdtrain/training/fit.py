@@ -1,33 +1,36 @@
 """`fit`: Keras's, on a global batch that the ranks share."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Mapping
 
 import keras
 
-from hvdtrain.backend import private
-from hvdtrain.backend.optimizers import optimizers_of
+from hvdtrain.backend import private, script_hooks
 from hvdtrain.backend.private import Logs
-from hvdtrain.backend.variables import UNLISTED, MetricsOf, Unlisted
+from hvdtrain.backend.variables import UNLISTED, Unlisted, first_difference, layout_of, variables_of
 from hvdtrain.data.counts import require_count
 from hvdtrain.data.feed import Feed
 from hvdtrain.data.feed_options import FeedOptions
 from hvdtrain.data.position import RunLength
 from hvdtrain.parallel import broadcast, keras_hooks
 from hvdtrain.parallel.batch import Batch
-from hvdtrain.parallel.optimizer import DistributedOptimizer
 from hvdtrain.runtime import control, supervision, world
 from hvdtrain.step.model_step import ModelStep, require_compiled
 from hvdtrain.storage import callback_state
-from hvdtrain.storage.checkpoint import Checkpoint
+from hvdtrain.storage.checkpoint import Checkpoint, State
+from hvdtrain.storage.records import Json
 from hvdtrain.storage.state_dicts import StateDicts
-from hvdtrain.training import debug_limits, script_state
+from hvdtrain.training import debug_limits, model_input, own_optimizers, retracing, script_state
 from hvdtrain.training.callbacks import Callbacks, CallbacksArgument, learning_rates
 from hvdtrain.training.evaluate import evaluate_feed
-from hvdtrain.training.model_input import ModelInput, report_override
+from hvdtrain.training.model_input import ModelInput, is_own_call, report_override
 from hvdtrain.training.output import KEPT_CHECKPOINTS, Output
 from hvdtrain.training.run import Run
+
+# The key in a checkpoint's `meta.json`.
+_CHANGES = "retraces"
 
 
 def fit(
@@ -75,7 +78,9 @@ def fit(
     require_count("micro_batch_size", micro_batch_size)
     epochs, steps_per_epoch = debug_limits.epochs(epochs), debug_limits.steps("steps_per_epoch", steps_per_epoch)
     length = RunLength(epochs=epochs, steps_per_epoch=steps_per_epoch, group_size=model.steps_per_execution)
-    output = Output(run_dir, checkpoint_every, keep_checkpoints, verbose, profile=profile)
+    output = Output(
+        run_dir, checkpoint_every, keep_checkpoints, verbose, profile=profile, has_progress=not is_own_call(model)
+    )
     classify = ModelInput(model, "fit").classify
     training_input, replays = classify(x, y, sample_weight), script_state.current().replays
     split = validation_split if validation_data is None else 0.0
@@ -103,15 +108,32 @@ def fit(
             return {}
         index = sum(private.should_validate(model, earlier, validation_freq) for earlier in range(initial_epoch, epoch))
         size = _needed_micro_batch_size(micro_batch_size, validation_feed)
-        return evaluate_feed(model, validation_feed, validation_steps, callback_list, index, size)
-
-    state, size = _state_of(model), _needed_micro_batch_size(micro_batch_size, feed)
-    step = ModelStep.of(model, training=True, uniform=feed.uniform_shapes, micro_batch_size=size)
-    state |= {UNLISTED: Unlisted([step], dict(state))}
-    with Run(feed, length, state, output, initial_epoch, data_may_change=callback_list.may_change_data) as run:
-        return _Fit(model, step, run, callback_list, validate).train(
-            feed, steps_per_epoch, checkpoints=run_dir is not None
+        run_pass = functools.partial(
+            evaluate_feed, model, validation_feed, validation_steps, callback_list, index, size
         )
+        if not (is_own_call(model) and model_input.overriding(model, "evaluate")):
+            return run_pass()
+        held_out = script_hooks.split_for_validation((x, y, sample_weight), split)[1] if split else validation_data
+        data = dict(zip(("x", "y", "sample_weight"), keras.utils.unpack_x_y_sample_weight(held_out), strict=True))
+        # These are the arguments that Keras gives it.
+        with model_input.own_call(model, validate=run_pass):
+            return model.evaluate(
+                **data,
+                batch_size=validation_batch_size or batch_size,
+                steps=validation_steps,
+                callbacks=callbacks,
+                return_dict=True,
+                _use_cached_eval_dataset=True,
+            )
+
+    def trace() -> tuple[ModelStep, State]:
+        state, size = own_optimizers.state_of(model), _needed_micro_batch_size(micro_batch_size, feed)
+        step = retracing.step_of(model, uniform=feed.uniform_shapes, micro_batch_size=size)
+        return step, state | {UNLISTED: Unlisted([step], state)}
+
+    step, state = trace()
+    with Run(feed, length, state, output, initial_epoch, data_may_change=callback_list.may_change_data) as run:
+        return _Fit(model, step, trace, run, callback_list, validate).train(feed, steps_per_epoch)
 
 
 def _needed_micro_batch_size(size: int | None, feed: Feed) -> int | None:
@@ -124,13 +146,6 @@ def _needed_micro_batch_size(size: int | None, feed: Feed) -> int | None:
     return int(size)
 
 
-def _state_of(model: keras.Model) -> dict[str, object]:
-    optimizers = [DistributedOptimizer(optimizer) for optimizer in optimizers_of(model)]
-    keras_hooks.adopt_optimizers(model)
-    named = {f"optimizer-{index}" if index else "optimizer": optimizer for index, optimizer in enumerate(optimizers)}
-    return {"model": model, **named, "metrics": MetricsOf(model)}
-
-
 class _Fit:
     """Runs the step and the callbacks on the batches of a `Run`, in the order in which Keras does."""
 
@@ -138,6 +153,7 @@ class _Fit:
         self,
         model: keras.Model,
         step: ModelStep,
+        trace: Callable[[], tuple[ModelStep, State]],
         run: Run,
         callbacks: Callbacks,
         validate: Callable[[int], Logs],
@@ -148,10 +164,13 @@ class _Fit:
         self._best_values: list[float | None] = []
         self._history = keras.callbacks.History()
         self._epoch_logs: Logs = {}
+        self._trace, self._sample = trace, run.sample()
+        self._compile_arguments = keras_hooks.compile_arguments(model)
+        self._changes: list[Json] = []  # one for each time that a callback has asked for a new trace
 
-    def train(self, feed: Feed, steps_per_epoch: int | None, *, checkpoints: bool) -> keras.callbacks.History:
+    def train(self, feed: Feed, steps_per_epoch: int | None) -> keras.callbacks.History:
         model, run, callbacks = self._model, self._run, self._callbacks
-        self._begin(checkpoints=checkpoints)
+        self._begin()
         size, is_inside_group = model.steps_per_execution, False
         # A checkpoint may cut a group into parts, of which the callbacks see nothing.
         for part in run.groups(size, self._begin_epoch):
@@ -159,10 +178,12 @@ class _Fit:
             first = taken - taken % size
             if not is_inside_group:
                 callbacks.before_batch("train", first)
+                self._follow_callbacks()
             logs = self._train_on(part)
             if is_inside_group := not last.ends_epoch and taken + len(part) < first + size:
                 continue
             callbacks.after_batch("train", first + size - 1, logs)
+            self._follow_callbacks()
             if last.ends_epoch and not model.stop_training:
                 callbacks.after_last_batch("train", first + size, feed, steps_per_epoch)
             if last.ends_epoch or model.stop_training:
@@ -181,13 +202,13 @@ class _Fit:
             self._run.report(batch, outcome.this_step)
         return outcomes[-1].running
 
-    def _begin(self, *, checkpoints: bool) -> None:
+    def _begin(self) -> None:
         model, run, callbacks, saved = self._model, self._run, self._callbacks, self._run.saved
-        self._step.prepare(sample := run.sample())
-        if saved and self._step.eager:
-            self._step.build_eagerly(sample)
-        if saved:
+        self._prepare(build=bool(saved))
+        changes = saved.meta.get(_CHANGES, []) if saved else []
+        if saved and not changes:
             run.check_state()
+        if saved:
             callback_state.continue_csv_logs(callbacks.members, saved, rewind=run.may_have_lost_steps())
         self._history.set_model(model)
         self._history.set_params(callbacks.params)
@@ -196,17 +217,61 @@ class _Fit:
             self._add_to_history(entry["epoch"], entry["values"])
         model.history, model.stop_training = self._history, False
         callbacks.call("on_train_begin", {})
+        if changes:
+            self._repeat(changes)
+            run.check_state()
         if saved:
             callback_state.restore(callbacks.shared_first(), saved)
             self._saved_dicts = self._state_dicts.part_of(saved)
         elif restored_epoch := control.broadcast("the start of training", private.restored_epoch(model)):
             run.skip_to(restored_epoch)
-        run.capture_extras = lambda: callback_state.capture(callbacks.shared_first()).plus(self._state_dicts.capture())
+        run.capture_extras = self._capture
         self._best_values = callback_state.best_values(callbacks.members)
         run.start()
         self._state_dicts.restore(self._saved_dicts)
         # A state that cannot be saved is reported now, and not ten minutes into the run.
-        control.with_files(self._state_dicts.warn_unless_storable if checkpoints else lambda: None)
+        control.with_files(self._state_dicts.warn_unless_storable if run.has_folder else lambda: None)
+
+    def _prepare(self, *, build: bool) -> None:
+        self._step.prepare(self._sample)
+        if build and self._step.eager:
+            self._step.build_eagerly(self._sample)
+
+    def _capture(self) -> Checkpoint:
+        changes = Checkpoint({_CHANGES: list(self._changes)} if self._changes else {}, {})
+        return callback_state.capture(self._callbacks.shared_first()).plus(self._state_dicts.capture()).plus(changes)
+
+    def _retrace(self, *, build: bool = False) -> None:
+        self._compile_arguments = keras_hooks.compile_arguments(self._model)
+        self._step, state = self._trace()
+        self._run.change_state(state)
+        self._prepare(build=build)
+
+    def _repeat(self, changes: list[Json]) -> None:
+        """Bring the model to where the callbacks had brought it by the checkpoint. Each trace builds its optimizer."""
+        self._changes = changes
+        for change in changes:
+            retracing.repeat(self._model, change, self._callbacks.members)
+            self._retrace(build=True)
+
+    def _follow_callbacks(self, *, is_repeat: bool = False) -> None:
+        """Trace again if a callback has asked for that, on any rank. It `is_repeat` if it did so before a resume."""
+        model, asking = self._model, self._callbacks.retraced
+        if not asking:
+            return
+        self._callbacks.retraced, before = set(), variables_of(self._run.state)
+        own = retracing.change_since(model, self._compile_arguments)
+        change = control.broadcast("a new trace", own, min(asking))
+        if world.current().rank not in asking:
+            retracing.repeat(model, change, self._callbacks.members)
+        self._retrace()
+        after = variables_of(self._run.state)
+        if is_repeat and not first_difference(layout_of(before), layout_of(after)):
+            for old, new in zip(before, after, strict=True):
+                new.assign(old)
+        else:
+            self._changes.append(change)
+        self._run.share_state()
 
     def _begin_epoch(self, epoch: int) -> None:
         resumed = self._run.status.position.in_epoch > 0
@@ -222,6 +287,7 @@ class _Fit:
             self._state_dicts.restore(self._saved_dicts)
         self._saved_dicts = Checkpoint({}, {})
         self._callbacks.synchronize(None)
+        self._follow_callbacks(is_repeat=resumed)
 
     def _end_epoch(self, batch: Batch, last_logs: Logs) -> None:
         logs = private.pythonify_logs(private.metrics_or_logs(self._model, last_logs))
@@ -230,6 +296,7 @@ class _Fit:
         self._callbacks.call("on_epoch_end", batch.epoch, logs)
         before, self._best_values = self._best_values, callback_state.best_values(self._callbacks.members)
         logs, improved = self._callbacks.synchronize((logs, before != self._best_values))
+        self._follow_callbacks()
         if improved:
             # An earlier checkpoint has an earlier best value. A run resumed from it would overwrite the best model
             # with worse ones.

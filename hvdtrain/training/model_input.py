@@ -1,13 +1,17 @@
 """What a model's own `fit`, `evaluate` or `predict` adds to Keras's. Ours do the same, or say that they do not."""
 
+import contextlib
 import inspect
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Literal
 
 import keras
 import numpy as np
 
+from hvdtrain.backend.attachments import Attachment
+from hvdtrain.backend.private import Logs
 from hvdtrain.data import arrays
 from hvdtrain.data.inputs import Input, classify
 from hvdtrain.data.preprocessed_feed import Preprocessed
@@ -15,6 +19,37 @@ from hvdtrain.data.preprocessor import Preprocessor
 from hvdtrain.runtime import differences
 
 Method = Literal["fit", "evaluate", "predict"]
+
+
+@dataclass(frozen=True)
+class _OwnCall:
+    preprocessed: bool
+    validate: Callable[[], Logs] | None
+
+
+_OWN_CALL = Attachment[_OwnCall | None]("own_call")
+
+
+@contextlib.contextmanager
+def own_call(
+    model: keras.Model, *, preprocessed: bool = False, validate: Callable[[], Logs] | None = None
+) -> Iterator[None]:
+    """Surround a call that came through the model's own method, so that any override of that has run."""
+    outer = _OWN_CALL.get(model)
+    _OWN_CALL.set(model, _OwnCall(preprocessed, validate))
+    try:
+        yield
+    finally:
+        _OWN_CALL.set(model, outer)
+
+
+def is_own_call(model: keras.Model) -> bool:
+    return _OWN_CALL.get(model) is not None
+
+
+def validation_under_way(model: keras.Model) -> Callable[[], Logs] | None:
+    """What the model's own `evaluate` is to reach, while `fit` validates through it."""
+    return call.validate if (call := _OWN_CALL.get(model)) else None
 
 
 class ModelInput:
@@ -25,28 +60,29 @@ class ModelInput:
         self._model = model
 
     def classify(self, x: object, y: object = None, sample_weight: object = None) -> Input | Preprocessed:
-        if not _preprocesses(self._model):
+        if not _preprocesses(self._model) or ((call := _OWN_CALL.get(self._model)) and call.preprocessed):
             return classify(x, y, sample_weight)
         return Preprocessed(classify(*map(_as_keras_hub_reads, (x, y, sample_weight))), Preprocessor(self._model))
 
 
+def overriding(model: keras.Model, method: Method) -> type | None:
+    """The class of the user's whose `method` the model has."""
+    kind = next(kind for kind in type(model).__mro__ if method in vars(kind))
+    is_known = _library_of(kind) == "keras" or (_library_of(kind) == "keras_hub" and "preprocess_samples" in vars(kind))
+    return None if is_known else kind
+
+
 def report_override(model: keras.Model, method: Method, caller: Method) -> None:
     """Say that our `caller` leaves out the model's own `method`, unless that is what has called it."""
-    running = {frame.f_code for frame, _ in traceback.walk_stack(None)}
-    for kind in type(model).__mro__:
-        if (function := vars(kind).get(method)) is None:
-            continue
-        if _library_of(kind) == "keras" or (_library_of(kind) == "keras_hub" and "preprocess_samples" in vars(kind)):
-            return
-        if getattr(inspect.unwrap(function), "__code__", None) in running:
-            return
+    if is_own_call(model) or (kind := overriding(model, method)) is None:
+        return
+    code = getattr(inspect.unwrap(vars(kind)[method]), "__code__", None)
+    if not any(frame.f_code is code for frame, _ in traceback.walk_stack(None)):
         differences.report(
-            f"{kind.__name__} overrides {method}, and hvdtrain.{caller} does not run that code; move it into the "
-            f"data, a callback or the model's step, or have the override call hvdtrain.{method} in place of "
-            f"super().{method}",
+            f"{kind.__name__} overrides {method}, and hvdtrain.{caller} does not run that code; "
+            f"call the model's own {caller} instead",
             about=model,
         )
-        return
 
 
 def _library_of(value: object) -> str:

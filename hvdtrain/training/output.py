@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from hvdtrain.data.counts import require_count
 from hvdtrain.errors import InputError
 from hvdtrain.files.remote import RemotePath
+from hvdtrain.runtime import environment
 from hvdtrain.training.tracker import Tracker
 
 KEPT_CHECKPOINTS = 3
@@ -24,13 +25,16 @@ class Output:
     shown: tuple[str, ...] = ()
     profile: bool = False
     tracker: Tracker | None = None
+    has_progress: bool = True  # False if a callback shows it
 
     def __post_init__(self) -> None:
         require_count("checkpoint_every", self.checkpoint_every)
         if self.keep_checkpoints is None:
             raise InputError("keep_checkpoints is None; give a whole number, 1 or more")
         require_count("keep_checkpoints", self.keep_checkpoints)
-        if self.checkpoint_every is not None and self.run_dir is None:
+        if self.run_dir is not None or environment.run_dir():
+            return
+        if self.checkpoint_every is not None:
             raise InputError("checkpoint_every was given without a run_dir; name a folder for the checkpoints")
-        if self.profile and self.run_dir is None:
+        if self.profile:
             raise InputError("profile was given without a run_dir; name a folder for the profile")

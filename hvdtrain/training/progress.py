@@ -2,14 +2,45 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Never
 
+import keras
 from tqdm import tqdm
 
+from hvdtrain.backend import private
+from hvdtrain.backend.private import Logs
 from hvdtrain.runtime.launch import terminal
 
 _LINE_SECONDS = 15.0
+_REDRAW_SECONDS = 0.05
+
+
+class KerasProgress(keras.callbacks.ProgbarLogger):
+    """Keras's bar. It takes logs as tensors, and reads them only to redraw, since reading waits for the GPU."""
+
+    _next_redraw = 0.0
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        self._redraw(super().on_train_batch_end, batch, logs)
+
+    def on_test_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        self._redraw(super().on_test_batch_end, batch, logs)
+
+    def _redraw(self, update: Callable[[int, Logs], None], batch: int, logs: Logs | None) -> None:
+        is_due = self.verbose == 1 and (batch == 0 or time.monotonic() >= self._next_redraw)
+        if is_due:
+            self._next_redraw = time.monotonic() + _REDRAW_SECONDS
+        update(batch, private.pythonify_logs(logs) if is_due else {})
+
+
+def with_keras_progress(callbacks: Any, verbose: int | str) -> Any:
+    """The callbacks of a call, and the bar that Keras would add to them."""
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return callbacks
+    given = [callback for callback in keras.tree.flatten(callbacks) if callback is not None]
+    has_bar = any(isinstance(callback, keras.callbacks.ProgbarLogger) for callback in given)
+    return given if has_bar or verbose == 0 else [*given, KerasProgress()]
 
 
 def format_values(values: Mapping[str, object]) -> str:

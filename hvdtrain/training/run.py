@@ -13,7 +13,8 @@ from hvdtrain.data.position import RunLength
 from hvdtrain.parallel import broadcast, recurrent_state
 from hvdtrain.parallel.batch import Batch
 from hvdtrain.parallel.replicas import LocalStatistics
-from hvdtrain.runtime import control, notices, outages, supervision
+from hvdtrain.runtime import control, environment, notices, outages, supervision
+from hvdtrain.runtime.scoped import assigned
 from hvdtrain.runtime.watch import guard, pace
 from hvdtrain.step import self_check
 from hvdtrain.storage.checkpoint import Checkpoint, State
@@ -64,8 +65,12 @@ class Run:
             cleanup.enter_context(self._signals.deferred())
             cleanup.enter_context(pace.following())
             self.stragglers = cleanup.enter_context(contextlib.closing(Stragglers()))
-            run_dir, self._every = control.broadcast("the start of training", (output.run_dir, output.checkpoint_every))
-            path, script = None if run_dir is None else outages.locate(run_dir), script_state.current()
+            script = script_state.current()
+            run_dir = script.folder_for(state) if output.run_dir is None else output.run_dir
+            every = output.checkpoint_every or (None if run_dir is None else environment.checkpoint_every())
+            run_dir, self._every = control.broadcast("the start of training", (run_dir, every))
+            path = None if run_dir is None else outages.locate(run_dir)
+            cleanup.enter_context(assigned(script, runs_under_way=script.runs_under_way + 1))
             self._storage = RunStorage(
                 path, state, output.keep_checkpoints, script.stages, script.writer, script.snapshot_names
             )
@@ -99,6 +104,26 @@ class Run:
     @property
     def statistics(self) -> LocalStatistics:
         return self._checkpointer.statistics
+
+    @property
+    def state(self) -> State:
+        return self._state
+
+    @property
+    def has_folder(self) -> bool:
+        return self._folder is not None
+
+    def change_state(self, state: State) -> None:
+        """Go on with the optimizers and metrics of a model that has been compiled again. Not collective."""
+        kept = {name: value for name, value in self._state.items() if name == recurrent_state.NAME}
+        self._state.clear()
+        self._state.update({**state, **kept})
+
+    def share_state(self) -> None:
+        """Give every rank the chief's variables, also those that are new."""
+        self._checkpointer.register_variables()
+        self.statistics.average()
+        broadcast.broadcast_variables(self._state)
 
     def _open_batches(self) -> BatchIterator:
         length = RunLength(epochs=0) if self.status.stopped else self._length
@@ -150,7 +175,7 @@ class Run:
         if self._folder:
             records = self._folder.begin(self.status.to_config(), position.step)
             self._profile = Profile(self._folder.work, self._folder.path) if output.profile else None
-        if output.verbose:
+        if output.verbose and output.has_progress:
             last_step = self._length.last_step(self._feed, position)
             progress = Progress(position.step, last_step, output.shown, show_steps=output.verbose != 2)
         self._reporter = Reporter(records, progress, output.tracker)
@@ -177,9 +202,7 @@ class Run:
             self._reporter.end_steps(group)
             if self.status.position.own_steps == 0 and len(variables_of(self._state)) != variable_count:
                 # An eager step creates its variables only when it first runs.
-                self._checkpointer.register_variables()
-                self.statistics.average()
-                broadcast.broadcast_variables(self._state)
+                self.share_state()
             self.status.position = after
             if self.status.stopped:
                 break

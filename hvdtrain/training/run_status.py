@@ -10,7 +10,7 @@ from hvdtrain.backend.optimizers import parts_of
 from hvdtrain.data.feed import Feed
 from hvdtrain.data.position import Position, RunLength
 from hvdtrain.errors import InputError
-from hvdtrain.runtime import control, world
+from hvdtrain.runtime import control, script, world
 from hvdtrain.storage.checkpoint import State
 from hvdtrain.storage.records import Json, to_json
 
@@ -77,4 +77,6 @@ class RunStatus:
         """The run's part of `config.json`."""
         current = world.current()
         job = {"seed": current.seed, "ranks": current.size}
+        if script.is_unchanged():
+            job["first_seed"] = world.first_seed()
         return job | self._stored_length | self._data | {"settings": self._settings}

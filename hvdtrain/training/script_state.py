@@ -1,11 +1,16 @@
 """What one call of `fit`, `evaluate`, `predict` or `Loop` leaves for the later calls of the same script."""
 
 import itertools
+import weakref
+
+import keras
 
 from hvdtrain.backend.attachments import Attachment
 from hvdtrain.data.deferred_replays import DeferredReplays
-from hvdtrain.runtime import world
+from hvdtrain.files.locations import Location
+from hvdtrain.runtime import environment, outages, world
 from hvdtrain.storage.background_writer import BackgroundWriter
+from hvdtrain.storage.checkpoint import State
 from hvdtrain.storage.snapshot_names import SnapshotNames
 from hvdtrain.storage.stages import Stages
 
@@ -20,6 +25,7 @@ class ScriptState:
         replays: The reading that calls have skipped because their runs were already finished.
         inference_rng_steps: Key the layers that stay random at inference, so that they draw anew for every batch.
             They start at a number that training never reaches.
+        runs_under_way: More than one if a callback trains another model.
     """
 
     def __init__(self) -> None:
@@ -28,6 +34,20 @@ class ScriptState:
         self.snapshot_names = SnapshotNames()
         self.replays = DeferredReplays()
         self.inference_rng_steps = itertools.count(2**31)
+        self.runs_under_way = 0
+        self._numbers = itertools.count(1)
+        self._number_of = weakref.WeakKeyDictionary[keras.Model, int]()
+
+    def folder_for(self, state: State) -> Location | None:
+        """The run folder of a call that names none. The first model has `--run-dir`, and each further one a part."""
+        # A resumed run does not repeat the calls that its callbacks made, so those cannot be numbered.
+        if (run_dir := environment.run_dir()) is None or self.runs_under_way:
+            return None
+        model = next((item for item in state.values() if isinstance(item, keras.Model)), None)
+        number = (model is not None and self._number_of.get(model)) or next(self._numbers)
+        if model is not None:
+            self._number_of[model] = number
+        return outages.locate(run_dir) if number == 1 else outages.locate(run_dir) / f"model-{number}"
 
 
 _OF_WORLD = Attachment[ScriptState]("script_state")

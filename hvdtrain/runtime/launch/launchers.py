@@ -1,5 +1,7 @@
 """Starting a command on several ranks."""
 
+import contextlib
+import itertools
 import os
 import re
 import shlex
@@ -28,6 +30,26 @@ def program_of(words: Sequence[str]) -> list[str]:
     if not Path(first).is_file():
         raise InputError(f"{first} is not a file; give the path of a Python script")
     return [sys.executable, *words]
+
+
+def is_python(program: Sequence[str]) -> bool:
+    """Whether the process that the launcher starts is a Python, also by a script's first line."""
+    if _is_interpreter(program[0]):
+        return True
+    with contextlib.suppress(OSError), Path(program[0]).open("rb") as file:
+        return re.match(rb"#!.*python", file.readline(200)) is not None
+    return False
+
+
+def _is_interpreter(word: str) -> bool:
+    return word == sys.executable or re.fullmatch(r"python[\d.]*", Path(word).name) is not None
+
+
+def option_against_site(program: Sequence[str]) -> str | None:
+    """An option of Python's that makes it ignore the `sitecustomize` on `PYTHONPATH`."""
+    options = itertools.takewhile(lambda word: re.match(r"-(?![a-zA-Z]*[cm]$)", word), program[1:])
+    found = (word for word in options if re.fullmatch(r"-[bBdiOPqsuvx]*[EIS][a-zA-Z]*", word))
+    return next(found, None) if _is_interpreter(program[0]) else None
 
 
 def command(ranks: int, program: Sequence[str], hosts: Hosts | None = None) -> list[str]:

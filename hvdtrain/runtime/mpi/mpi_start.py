@@ -46,6 +46,18 @@ def start(seconds: float) -> ModuleType:
     return mpi
 
 
+def leave_at_once_on_error() -> None:
+    """Call after `start`, if the watch is not to start soon. Ending MPI would wait for ranks that may never end it."""
+
+    def leave() -> None:
+        if hasattr(sys, "last_value"):
+            for stream in (sys.stdout, sys.stderr):
+                stream.flush()
+            os._exit(1)
+
+    atexit.register(leave)
+
+
 @contextlib.contextmanager
 def deadline(seconds: float) -> Iterator[None]:
     """Surround a wait for other ranks before the watch has started. The process exits after `seconds`, unless 0."""

@@ -16,6 +16,7 @@ import psutil
 
 from hvdtrain.errors import Explained
 from hvdtrain.runtime import supervision
+from hvdtrain.runtime.mpi import echoes
 from hvdtrain.runtime.watch import exits
 from hvdtrain.runtime.watch.exits import INTERRUPTED, RUN_AGAIN
 from hvdtrain.runtime.watch.mailbox import Mailbox
@@ -83,6 +84,7 @@ class Failure:
             exits.note(status)
             text = report if isinstance(report, str) else report()
             _flush()
+            echoes.show_errors()
             sys.stderr.write(text)
             sys.stderr.flush()
             _tell_supervisor(text, status, error)

@@ -94,6 +94,11 @@ class _Installed:
     def ends_job_on_error(self) -> bool:
         return self._guard is not None and self._guard.watchdog is not None
 
+    def expect_work_apart(self) -> None:
+        """From now on any rank, and not only the chief, may rightly keep the others waiting."""
+        if self._guard and (watchdog := self._guard.watchdog):
+            watchdog.may_work_alone = range(watchdog.mailbox.size)
+
     def stop_signals(self) -> StopSignals:
         assert self._guard is not None
         return self._guard.signals
@@ -103,3 +108,4 @@ _installed = _Installed()
 start = _installed.start
 ends_job_on_error = _installed.ends_job_on_error
 stop_signals = _installed.stop_signals
+expect_work_apart = _installed.expect_work_apart

@@ -39,7 +39,7 @@ class Watchdog:
         self._exit_comm, self._launcher = comm.Dup(), os.getppid()
         self.mailbox, self.roster = Mailbox(comm), Roster(comm)
         self.failure = Failure(comm, self.mailbox, self.roster)
-        self.grace_at_end = 0.0
+        self.grace_at_end, self.may_work_alone = 0.0, range(1)
         self._census = Census(self.mailbox)
         self._wait: arrivals.Wait | None = None
         self._waited = self._over_for = self._quiet_for = 0.0
@@ -123,7 +123,8 @@ class Watchdog:
     def _check_wait(self, wait: arrivals.Wait) -> None:
         if not self._limit or self._waited < self._limit + wait.grace:
             return
-        since = self.mailbox.ask([0], "chief's work", seconds=_ANSWER_SECONDS).get(0, math.inf)
+        answers = self.mailbox.ask(self.may_work_alone, "chief's work", seconds=_ANSWER_SECONDS)
+        since = min(answers.values(), default=math.inf)
         if arrivals.counts()["end"]:
             # A subset of the ranks may train on for as long as it likes.
             quiet = self.mailbox.ask(range(self.mailbox.size), "last tensor", seconds=_ANSWER_SECONDS)

@@ -47,7 +47,7 @@ class Script:
                 raise InputError(f"`{shlex.join(self.words[:3])}` does not train; give a command that does")
             # A workload writes files of its own, such as args.json, so it gets a temporary run folder.
             return [*arguments, "--run-dir", str(folder / "run")]
-        if executable != sys.executable and Path(self.words[0]).is_file() and _is_python(Path(self.words[0])):
+        if executable != sys.executable and Path(self.words[0]).is_file() and _has_python_line(self.words):
             return list(self.words)
         is_module = arguments[:1] == ["-m"] and len(arguments) > 1
         if executable != sys.executable or not (is_module or (arguments and Path(arguments[0]).is_file())):
@@ -99,9 +99,8 @@ class Script:
         return job.returncode
 
 
-def _is_python(path: Path) -> bool:
-    with path.open("rb") as file:
-        return re.match(rb"#!.*python", file.readline(200)) is not None
+def _has_python_line(words: Sequence[str]) -> bool:
+    return launchers.is_python(words) and not Path(words[0]).name.startswith("python")
 
 
 def _endings(task: Task) -> list[Ending | None]:

@@ -1,0 +1,116 @@
+"""Making a rank of an unchanged script. It joins when it first imports Keras, so that its own settings count."""
+
+import copy
+import functools
+import importlib.abc
+import importlib.machinery
+import os
+import random
+import secrets
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+
+from hvdtrain.errors import Explained
+from hvdtrain.runtime import environment, programs
+from hvdtrain.runtime.mpi import echoes, mpi_start
+from hvdtrain.runtime.wording import one_line
+
+# Our own packages are here so that none of their modules is half imported when the rank joins.
+_OURS = ("backend", "parallel", "data", "step", "storage", "training")
+_TRIGGERS = {"keras", "tensorflow", *(f"hvdtrain.{name}" for name in _OURS)}
+
+
+def prepare() -> None:
+    """Call before the script runs. Nothing is done for one that joins the job by itself."""
+    if not environment.is_task():
+        # This is a launcher, which is written in Python.
+        return
+    is_the_command = environment.take_script_orders()
+    program = programs.Program.of_this_process()
+    if program.libraries():
+        return
+    # What a shell script or `python -c` prints is often meant to differ by rank, or is read by a program.
+    if is_the_command and not program.code:
+        _hide_echoes()
+    mpi_start.report_errors()
+    try:
+        seed = _common_seed()
+    except Explained as error:
+        echoes.show_errors()
+        if mpi_start.await_turn_to_report():
+            print(one_line(error), file=sys.stderr, flush=True)
+        os._exit(1)
+    seed_generators(seed)
+    sys.meta_path.insert(0, _Trigger(functools.partial(_join, seed, had_mpi="mpi4py" in sys.modules)))
+
+
+def _hide_echoes() -> None:
+    if (launch := environment.launch()) and launch.size != 1 and not environment.wants_all_output():
+        echoes.hide(launch.rank)
+
+
+def _common_seed() -> int:
+    """The user's, or that of the run folder, or a new one. MPI starts only if the ranks must agree on it."""
+    if (given := environment.seed()) is not None:
+        return given
+    drawn, run_dir = environment.drawn_seed(), environment.run_dir()
+    if drawn is not None and run_dir is None:
+        return drawn
+    from hvdtrain.tools.run import stored_seed
+
+    environment.apply_defaults()
+    limit = environment.stall_seconds()
+    comm = mpi_start.start(limit and limit + environment.start_up_grace(limit)).COMM_WORLD
+    mpi_start.leave_at_once_on_error()
+    seeds = [stored_seed.of(run_dir) if run_dir and comm.Get_rank() == 0 else None, drawn, secrets.randbits(32)]
+    return int(comm.bcast(next(seed for seed in seeds if seed is not None)))
+
+
+def seed_generators(seed: int) -> None:
+    """Seed Python and NumPy, also for the generators that NumPy would seed from the system, as in `default_rng()`."""
+    import numpy as np
+
+    random.seed(seed)
+    np.random.seed(seed)
+    entropy, process = random.Random(f"entropy {seed}"), os.getpid()
+    # Forked workers would all draw the same.
+    vars(np.random.bit_generator)["randbits"] = lambda bits: (
+        entropy.getrandbits(bits) if os.getpid() == process else secrets.randbits(bits)
+    )
+
+
+def _join(seed: int, *, had_mpi: bool) -> None:
+    # The script's source does not tell what an installed package imports.
+    if {"horovod", "hvdtrain.compat"} & set(sys.modules) or ("mpi4py" in sys.modules and not had_mpi):
+        return echoes.show_all()
+    _hide_echoes()
+    from hvdtrain.training import join
+
+    return join.for_script(seed)
+
+
+class _Trigger(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Calls `action` in place of the first import of one of `_TRIGGERS`, and then makes that import."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action, self._process = action, os.getpid()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in _TRIGGERS or os.getpid() != self._process:
+            return None
+        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        # A script may only ask whether the package is there, so nothing is done before the import itself.
+        if spec := copy.copy(next(filter(None, others), None)):
+            spec.loader = self
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        del sys.modules[module.__name__]
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+            self._action()
+        # Python gives the script whatever `sys.modules` holds after this call.
+        importlib.import_module(module.__name__)

@@ -1,0 +1,1 @@
+"""`hvdtrain run` puts this folder on the ranks' `PYTHONPATH`."""

@@ -1,0 +1,67 @@
+"""`train_on_batch`, `test_on_batch` and `predict_on_batch`, on one global batch. Every rank must call."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from hvdtrain.backend import private
+from hvdtrain.backend.attachments import Attachment
+from hvdtrain.data import arrays
+from hvdtrain.data.feed_options import FeedOptions
+from hvdtrain.data.inputs import classify
+from hvdtrain.parallel import broadcast
+from hvdtrain.parallel.batch import Batch
+from hvdtrain.parallel.replicas import LocalStatistics
+from hvdtrain.step.model_step import ModelStep, require_compiled
+from hvdtrain.training import inference, model_input, own_optimizers, retracing, script_state
+from hvdtrain.training.predict import predict as predict_all
+
+_STATISTICS = Attachment[LocalStatistics]("local_statistics")
+
+
+def train(
+    model: keras.Model,
+    x: object,
+    y: object = None,
+    sample_weight: object = None,
+    class_weight: Mapping[int, float] | None = None,
+    return_dict: bool = False,
+) -> Any:
+    require_compiled(model, "train_on_batch")
+    batch = _batch_of(keras.utils.pack_x_y_sample_weight(x, y, sample_weight), class_weight)
+    step = retracing.step_of(model, uniform=True)
+    if (statistics := _STATISTICS.get(step)) is None:
+        state = own_optimizers.state_of(model)
+        step.prepare(batch)
+        broadcast.broadcast_variables(state, step.optimizers)
+        _STATISTICS.set(step, statistics := LocalStatistics([model]))
+    with statistics.step_on(batch.count):
+        return _logs_of(model, step, batch, return_dict=return_dict)
+
+
+def test(
+    model: keras.Model, x: object, y: object = None, sample_weight: object = None, return_dict: bool = False
+) -> Any:
+    require_compiled(model, "test_on_batch")
+    batch = _batch_of(keras.utils.pack_x_y_sample_weight(x, y, sample_weight))
+    step = ModelStep.of(model, training=False, uniform=True)
+    step.prepare(batch)
+    return _logs_of(model, step, batch, return_dict=return_dict)
+
+
+def predict(model: keras.Model, x: object) -> Any:
+    with model_input.own_call(model, preprocessed=True):
+        return predict_all(model, iter([(arrays.join_lists(x),)]), verbose=0)
+
+
+def _batch_of(data: object, class_weight: Mapping[int, float] | None = None) -> Batch:
+    feed = classify(iter([data])).feed(FeedOptions(class_weight=class_weight), script_state.current().replays)
+    (batch,) = inference.batches(feed, None, 1)
+    return batch
+
+
+def _logs_of(model: keras.Model, step: ModelStep, batch: Batch, *, return_dict: bool) -> Any:
+    model.reset_metrics()
+    logs = private.pythonify_logs(step.several([batch])[-1].running)
+    return logs if return_dict else private.logs_in_order(model, logs)

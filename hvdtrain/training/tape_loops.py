@@ -1,0 +1,70 @@
+"""Stopping a loop of the user's in which each rank would train a copy of its own."""
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.backend import script_hooks
+from hvdtrain.parallel import step_scope
+from hvdtrain.parallel import update as distributed_update
+from hvdtrain.runtime import control, differences, script
+
+_LIBRARIES = ("hvdtrain", "keras", "tensorflow")
+
+
+def _makes_copies() -> bool:
+    is_ours = step_scope.is_active() or distributed_update.is_under_way()
+    return not is_ours and script.trains_together() and control.has_other_ranks()
+
+
+@tf.autograph.experimental.do_not_convert
+def update(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """Replaces `Optimizer.apply`, which a distributed optimizer reaches only with the average."""
+    if _makes_copies():
+        _report("an optimizer that is not distributed updates the variables")
+    original(*args, **kwargs)
+
+
+@tf.autograph.experimental.do_not_convert
+def gradient(
+    original: Callable[..., object], tape: tf.GradientTape, target: object, sources: object, *args: Any, **kwargs: Any
+) -> object:
+    """Replaces `GradientTape.gradient`. A gradient alone is harmless, so the variables are watched from here on."""
+    if _makes_copies():
+        for source in tf.nest.flatten(sources):
+            if isinstance(source, keras.Variable | tf.Variable):
+                for hook in script_hooks.ASSIGN:
+                    if not hook.is_replaced_on(source):
+                        hook.replace(source, functools.partial(_assign, getattr(source, hook.name)))
+    return original(tape, target, sources, *args, **kwargs)
+
+
+@tf.autograph.experimental.do_not_convert
+def _assign(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    # The caller is two frames up, beyond the decorator.
+    caller = str(sys._getframe(2).f_globals.get("__name__"))
+    if _makes_copies() and (caller.partition(".")[0] not in _LIBRARIES or ".autograph." in caller):
+        _report("the script updates a variable from its gradient")
+    return original(*args, **kwargs)
+
+
+def _report(what: str) -> None:
+    differences.report(
+        f"{what}{_place()}, so each rank would train a copy of its own; write the loop with hvdtrain.Loop, "
+        "or put it inside `with hvdtrain.apart():` if each rank is meant to run it by itself",
+        kind="a tape loop",
+    )
+
+
+def _place() -> str:
+    """The innermost line of the user's. AutoGraph's copy of a function has other lines, so its caller's is given."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _LIBRARIES and "__autograph_generated" not in file:
+            return f" at line {line} of {file}"
+    return ""
