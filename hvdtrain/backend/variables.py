@@ -67,11 +67,13 @@ def stored(variable: Variable) -> tf.Variable:
 
 
 def host_copy(variable: Variable) -> np.ndarray:
-    return np.asarray(stored(variable).numpy())
+    return np.asarray(stored(variable).numpy(), object if dtype_of(variable) == "string" else None)
 
 
 def host_view(variable: Variable) -> np.ndarray:
     """The value, to read only. On a CPU it is no copy, but the next update must copy the variable while it is held."""
+    if dtype_of(variable) == "string" or variable.shape == ():
+        return host_copy(variable)
     return np.asarray(tf.convert_to_tensor(stored(variable)))
 
 

@@ -14,6 +14,7 @@ from hvdtrain.backend.shards import SHARD
 from hvdtrain.backend.slots import ASSIGNED_FOR
 from hvdtrain.backend.variables import (
     Variable,
+    dtype_of,
     first_difference,
     host_copy,
     is_random_state,
@@ -131,14 +132,34 @@ def require_same_layout(variables: Sequence[Variable], advice: str = _SAME_MODEL
 def overwrite(variables: Sequence[Variable], root: int = 0) -> None:
     """Broadcast these variables, unless they are shards. Every rank must call."""
     variables = [variable for variable in variables if not SHARD.get(variable)]
-    wire = [_wire_type(tf.as_dtype(variable.dtype)) for variable in variables]
-    sizes = [math.prod(variable.shape) for variable in variables]
+    _overwrite_strings([variable for variable in variables if dtype_of(variable) == "string"], root)
+    variables = [variable for variable in variables if dtype_of(variable) != "string"]
+    types = [tf.as_dtype(variable.dtype) for variable in variables]
+    # A complex number travels as its two parts.
+    shapes = [[2] * dtype.is_complex + list(variable.shape) for variable, dtype in zip(variables, types, strict=True)]
+    wire, sizes = list(map(_wire_type, types)), list(map(math.prod, shapes))
     with Exchange("broadcast") as exchange:
         for bucket in buckets.fill(zip(range(len(variables)), wire, sizes, strict=True), _BUCKET_BYTES):
-            own = [tf.cast(tf.convert_to_tensor(stored(variables[i])), wire[i]) for i in bucket]
+            own = [_to_wire(tf.convert_to_tensor(stored(variables[i])), wire[i]) for i in bucket]
             received = _broadcast(exchange, buckets.join(own), sum(sizes[i] for i in bucket), root)
-            for i, piece in zip(bucket, buckets.split(received, [variables[i].shape for i in bucket]), strict=True):
-                variables[i].assign(tf.cast(piece, variables[i].dtype))
+            for i, piece in zip(bucket, buckets.split(received, [shapes[i] for i in bucket]), strict=True):
+                variables[i].assign(_from_wire(piece, types[i]))
+
+
+def _overwrite_strings(variables: Sequence[Variable], root: int) -> None:
+    """Horovod has no strings, so they go as a control message."""
+    if not variables:
+        return
+    subset = world.subset()
+
+    def receive(*own: np.ndarray) -> list[np.ndarray]:
+        with world.within(subset):
+            return control.broadcast("a broadcast of strings", [np.array(value, object) for value in own], root)
+
+    own = [tf.convert_to_tensor(stored(variable)) for variable in variables]
+    received = tf.numpy_function(receive, own, [tf.string] * len(own))
+    for variable, value in zip(variables, tf.nest.flatten(received), strict=True):
+        stored(variable).assign(tf.reshape(value, variable.shape))
 
 
 def _broadcast(exchange: Exchange, tensor: tf.Tensor, size: int, root: int) -> tf.Tensor:
@@ -150,6 +171,18 @@ def _broadcast(exchange: Exchange, tensor: tf.Tensor, size: int, root: int) -> t
 
 
 def _wire_type(dtype: tf.DType) -> tf.DType:
-    if dtype in _WIRE_TYPES:
-        return dtype
+    if dtype.real_dtype in _WIRE_TYPES:
+        return dtype.real_dtype
     return tf.float32 if dtype.is_floating else tf.int64
+
+
+def _to_wire(value: tf.Tensor, wire: tf.DType) -> tf.Tensor:
+    if value.dtype.is_complex:
+        return tf.stack([tf.math.real(value), tf.math.imag(value)])
+    return tf.bitcast(value, wire) if value.dtype == tf.uint64 else tf.cast(value, wire)
+
+
+def _from_wire(piece: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    if dtype.is_complex:
+        return tf.complex(piece[0], piece[1])
+    return tf.bitcast(piece, dtype) if dtype == tf.uint64 else tf.cast(piece, dtype)

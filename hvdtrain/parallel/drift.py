@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from hvdtrain.backend import devices
 from hvdtrain.backend.variables import Variable, host_copy, name_of
@@ -52,7 +53,8 @@ def require_none(variables: Sequence[Variable], checksums: Sequence[int], step: 
 def _is_near_chiefs(variable: Variable) -> bool:
     own = host_copy(variable)
     chiefs = control.broadcast(_TOPIC, own)
-    near = own.dtype.kind == "f" and np.abs(own - chiefs).max() <= _ROUNDING * np.abs(chiefs).max()
+    rounds = (dtype := tf.as_dtype(variable.dtype)).is_floating or dtype.is_complex
+    near = rounds and float(np.abs(own - chiefs).max()) <= _ROUNDING * float(np.abs(chiefs).max())
     return all(control.allgather(_TOPIC, bool(near)))
 
 

@@ -40,7 +40,7 @@ class Checkpoint:
 
     def loaded(self, group: str) -> list[np.ndarray]:
         """The arrays of a group that holds no variables, if it is there."""
-        return [array for array in self.arrays.get(group, []) if not isinstance(array, Streamed)]
+        return [streamed.unpacked(array) for array in self.arrays.get(group, []) if not isinstance(array, Streamed)]
 
     def without_variables(self) -> "Checkpoint":
         return Checkpoint(self.meta, {name: group for name, group in self.arrays.items() if not holds_variables(name)})
@@ -59,7 +59,9 @@ class Checkpoint:
             for name, group in self.arrays.items():
                 for index, array in enumerate(group):
                     with archive.open(f"{name}/{index}.npy", "w", force_zip64=True) as member:
-                        _write_array(member, array if isinstance(array, Streamed) else np.asarray(array))
+                        _write_array(
+                            member, array if isinstance(array, Streamed) else streamed.packed(np.asarray(array))
+                        )
 
     @staticmethod
     @limits.within_memory
@@ -89,8 +91,9 @@ def holds_variables(group: str) -> bool:
 
 
 def _write_array(member: IO[bytes], array: Array) -> None:
-    # The .npy format has no bfloat16. float32 holds it exactly.
-    dtype = array.dtype if array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1 else np.dtype(np.float32)
+    # The .npy format has no bfloat16 and no float8. float32 holds them exactly.
+    is_numpys = array.dtype.kind in "biufcS" and array.dtype.type.__module__ == "numpy"
+    dtype = array.dtype if is_numpys else np.dtype(np.float32)
     np.lib.format.write_array_header_1_0(member, {"descr": dtype.str, "fortran_order": False, "shape": array.shape})
     for piece in streamed.pieces_of(array):
         member.write(np.ascontiguousarray(piece, dtype).view(np.uint8).data)
@@ -130,7 +133,7 @@ def _header(member: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
 def _pieces(archive: zipfile.ZipFile, name: str) -> Iterator[np.ndarray]:
     with archive.open(f"{name}.npy") as member:
         _, dtype = _header(member)
-        while piece := member.read(streamed.PIECE_BYTES):
+        while piece := member.read(max(1, streamed.PIECE_BYTES // dtype.itemsize) * dtype.itemsize):
             yield np.frombuffer(piece, dtype)
 
 

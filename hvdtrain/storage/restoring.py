@@ -39,7 +39,7 @@ def _own(variable: Variable, array: Streamed, pieces: Iterator[np.ndarray]) -> n
         if first < end:
             own[first - start : end - start] = piece[first - done : end - done]
         done += piece.size
-    return own.reshape(shard.shape if shard else array.shape)
+    return streamed.unpacked(own.reshape(shard.shape if shard else array.shape))
 
 
 def _broadcast(arrays: list[Streamed], holder: int) -> Iterator[np.ndarray]:

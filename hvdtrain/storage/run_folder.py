@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import keras
@@ -177,10 +177,17 @@ class RunFolder:
 
     def _export(self, name: str, model: keras.Model) -> None:
         # Saving would warn that a sharded optimizer's state is left out, but the folder's checkpoints hold it.
-        try:
-            with atomic.replacing(self.work / f"{name}.keras") as partial, notices.muted():
-                model.save(partial)
-        except (NotImplementedError, TypeError, ValueError):
+        if self._is_saved(model.save, f"{name}.keras"):
+            return
+        if self._is_saved(model.save_weights, f"{name}.weights.h5"):
             notices.warn(f"Keras needs a get_config to save {name} whole; writing {name}.weights.h5 instead")
-            with atomic.replacing(self.work / f"{name}.weights.h5") as partial, notices.muted():
-                model.save_weights(partial)
+        else:
+            notices.warn(f"Keras cannot save the weights of {name}; read them with hvdtrain.load_weights")
+
+    def _is_saved(self, save: Callable[[Path], None], file: str) -> bool:
+        try:
+            with atomic.replacing(self.work / file) as partial, notices.muted():
+                save(partial)
+        except (NotImplementedError, TypeError, ValueError):
+            return False
+        return True

@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 PIECE_BYTES = 16 * 2**20
+_END_OF_STRING = b"."
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ Array: TypeAlias = np.ndarray | Streamed
 
 def lengths(size: int, dtype: np.dtype) -> list[int]:
     """Of the pieces of so many elements."""
-    most = PIECE_BYTES // dtype.itemsize
+    most = max(1, PIECE_BYTES // dtype.itemsize)
     return [min(most, size - start) for start in range(0, size, most)]
 
 
@@ -44,3 +45,16 @@ def pieces_of(array: Array) -> Iterator[np.ndarray]:
     for length in lengths(rest.size, rest.dtype):
         yield rest[:length]
         rest = rest[length:]
+
+
+def packed(array: np.ndarray) -> np.ndarray:
+    """Strings as NumPy's bytes of one width. Those lose any zeros at their end, so each gets a last byte."""
+    if array.dtype.kind not in "OS":
+        return array
+    return np.array([text + _END_OF_STRING for text in array.ravel().tolist()], bytes).reshape(array.shape)
+
+
+def unpacked(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind != "S":
+        return array
+    return np.array([text[:-1] for text in array.ravel().tolist()], object).reshape(array.shape)
