@@ -1,5 +1,6 @@
 """Reducing a layer's setting to a value that can be sent to another rank or stored, and compared there."""
 
+import functools
 import hashlib
 import numbers
 import re
@@ -46,7 +47,9 @@ def plain(value: Any, layer_names: Collection[str] = (), depth: int = _DEPTH) ->
         return str(value)
     if isinstance(value, str):
         # Keras numbers the layers that a process makes, and a function's text has its address.
-        return None if value in layer_names or re.search(r" at 0x[0-9a-f]+", value) else str(value)
+        if value in layer_names or re.search(r" at 0x[0-9a-f]+", value):
+            return None
+        return _numbered(frozenset(layer_names)).sub(r"\1", value)
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, np.ndarray) or (isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value)):
@@ -74,8 +77,19 @@ def _is_left_out(config: Mapping[Any, Any]) -> bool:
 
 
 def _of_mapping(values: Mapping[Any, object], layer_names: Collection[str], depth: int) -> dict[str, object]:
-    simple = {key: value for key, value in values.items() if isinstance(key, str | int) and key not in layer_names}
+    # A key may be the name of a layer on some ranks only, or be made from one.
+    names = _numbered(frozenset(layer_names))
+    keys = (key for key in values if isinstance(key, int) or (isinstance(key, str) and not names.fullmatch(key)))
+    simple = {names.sub(r"\1", str(key)): values[key] for key in keys}
     return of_named(simple, layer_names, depth)
+
+
+@functools.lru_cache(maxsize=8)
+def _numbered(layer_names: frozenset[str]) -> re.Pattern[str]:
+    """Matches each of the names with any number or none, as a whole word. Its group is the name without a number."""
+    stems = {re.sub(r"_\d+$", "", name) for name in layer_names} | {"input_layer", "keras_tensor"}
+    choice = "|".join(map(re.escape, sorted(stems, key=len, reverse=True)))
+    return re.compile(rf"(?<![a-zA-Z0-9])({choice})(?:_\d+)?(?![a-zA-Z0-9])")
 
 
 def _of_array(array: np.ndarray) -> object:

@@ -47,7 +47,7 @@ class Description:
             layers = layer_settings.layers_in(owner)
             roots.setdefault((positions, *(type(layer).__name__ for layer in layers)), layers)
         self.layers = list({id(layer): layer for layers in roots.values() for layer in layers}.values())
-        names = {layer.name for layer in self.layers}
+        names = frozenset(layer.name for layer in self.layers)
         with tf.init_scope():
             described = {id(x): _Layer(x.name, type(x).__name__, layer_settings.of(x, names)) for x in self.layers}
         self._roots = {key: [described[id(layer)] for layer in layers] for key, layers in roots.items()}

@@ -269,3 +269,30 @@ def test_what_does_not_change_the_result_may_differ(ranks):
 def test_set_of_strings_has_one_order_on_launched_ranks(ranks):
     first, second = ranks.run(lambda world: list({str(number) for number in range(50)}))
     assert first == second
+
+
+@on(2)
+def test_automatic_names_that_differ_between_ranks_are_no_alarm(ranks, tmp_path):
+    class Tagged(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.inner = keras.layers.Dense(2)
+            self.tag, self.scales = f"{self.inner.name}/out", {"dense": 2.0, f"{self.inner.name}_gain": 3.0}
+
+        def call(self, x):
+            return self.inner(x) * self.scales["dense"] * len(self.tag[:1])
+
+    def train(world, epochs):
+        hvdtrain.init(self_check=False)
+        for _ in range(9 * world.is_chief):
+            keras.layers.Dense(1)(keras.Input((1,)))
+        hidden = Tagged()(inputs := keras.Input((5,)))
+        model = keras.Model(inputs, [keras.layers.Dense(1)(hidden), keras.layers.Dense(1)(hidden)])
+        model.compile("sgd", ["mse", "mae"])
+        x = np.random.default_rng(0).normal(size=(8, 5))
+        hvdtrain.fit(model, x, [x[:, :1], x[:, 1:2]], epochs=epochs, run_dir=tmp_path, verbose=0)
+        return hvdtrain.evaluate(model, x, [x[:, :1], x[:, 1:2]], verbose=0)
+
+    for epochs in (1, 2):
+        reply = ranks.observe(train, epochs)
+        assert (reply.values[0], reply.warnings) == (reply.values[1], [])
