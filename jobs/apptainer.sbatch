@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Trains in the image that jobs/hvdtrain.def describes, a container for each rank, and requeues itself until done:
-#   sbatch jobs/apptainer.sbatch python train.py --flag
+#   sbatch jobs/apptainer.sbatch hvdtrain run --run-dir runs/a train.py --flag
 
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -25,4 +25,8 @@ set -euo pipefail
 : "${1:?no training command was given; write: sbatch SCRIPT python train.py}"
 # Slurm offers ways to authenticate and to share job data that the PMIx of the image may lack.
 export PMIX_MCA_psec=${PMIX_MCA_psec:-native} PMIX_MCA_gds=${PMIX_MCA_gds:-hash}
+if [[ $1 == *.py || (${1##*/} == python* && ${2:-} != -c) ]]; then
+    # The image's own hvdtrain joins the job for a script that does not.
+    set -- hvdtrain run -- "$@"
+fi
 exec "$project/jobs/srun_and_requeue.sh" apptainer exec ${SLURM_JOB_GPUS:+--nv} "$image" "$@"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Checks the allocation, trains on the GPUs of all its nodes, and requeues itself until the run is done:
-#   sbatch --nodes=8 jobs/many_nodes.sbatch python train.py --flag
+#   sbatch --nodes=8 jobs/many_nodes.sbatch hvdtrain run --run-dir runs/a train.py --flag
 
 #SBATCH --requeue
 #SBATCH --no-kill

@@ -29,7 +29,7 @@ spec:
             - name: launcher
               image: &image example.com/hvdtrain:cuda
               workingDir: /work
-              args: [run, --hostfile, /etc/mpi/hostfile, train.py]
+              args: [run, --hostfile, /etc/mpi/hostfile, --run-dir, runs/a, train.py]
               # The ranks get the launcher's environment, so set the script's variables here.
               env:
                 - name: OMPI_MCA_plm_rsh_agent

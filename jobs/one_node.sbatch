@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Trains on the GPUs of one node, and requeues itself until the run is done:
-#   sbatch jobs/one_node.sbatch python train.py --flag
+#   sbatch jobs/one_node.sbatch hvdtrain run --run-dir runs/a train.py --flag
 
 #SBATCH --requeue
 #SBATCH --open-mode=append

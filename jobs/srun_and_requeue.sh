@@ -33,6 +33,10 @@ if [[ ${MAX_RESTARTS:-}${SPARE_NODES:-}${MIN_NP:-} ]]; then
     ranks=$((${SLURM_TASKS_PER_NODE%%[^0-9]*} * (SLURM_JOB_NUM_NODES - SPARE_NODES)))
     hvdtrain run --srun -np "$ranks" --min-np "${MIN_NP:-$ranks}" --max-restarts "${MAX_RESTARTS:-10}" -- "$@" || status=$?
 else
+    if [[ $1 == *.py || (${1##*/} == python* && ${2:-} != -c) ]]; then
+        # This joins the job for a script that does not, whose tasks would otherwise each train a model of their own.
+        set -- hvdtrain run -- "$@"
+    fi
     # srun does not inherit --cpus-per-task from sbatch in every release.
     srun --mpi="${SRUN_MPI:-pmix}" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit "$@" || status=$?
 fi

@@ -78,3 +78,10 @@ def test_spare_nodes_are_left_out_of_the_ranks_of_a_job_that_restarts_itself(sub
     assert calls[-1] == "hvdtrain run --srun -np 16 --min-np 16 --max-restarts 3 -- python train.py"
     result, _ = submit("one_node", "python", **nodes, SPARE_NODES=5)
     assert (result.returncode, "below the job's 5 nodes" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("script", ["one_node", "apptainer"])
+@pytest.mark.parametrize("command", ["python train.py", "train.py"])
+def test_each_task_runs_a_python_script_through_hvdtrain_run(submit, script, command):
+    _, calls = submit(script, *command.split())
+    assert calls[-1] == f"hvdtrain run -- {command}"
