@@ -21,6 +21,11 @@ PROMISES = {
         "step/test_self_check.py::test_difference_gets_one_warning_with_its_fix",
         "step/test_self_check.py::test_check_changes_no_bit_of_the_run_and_no_random_state",
     ],
+    "a one-GPU script runs unchanged, and a tape loop stops": [
+        "cli/test_unchanged_script.py::test_script_computes_prints_and_writes_what_one_process_does",
+        "cli/test_unchanged_script.py::test_tasks_of_mpirun_resume_all_calls_and_models_with_the_seed_that_they_drew",
+        "cli/test_unchanged_script.py::test_tape_loop_stops_at_its_first_update_and_points_to_loop",
+    ],
     "a failed rank ends the job": [
         "runtime/watch/test_failing.py::test_error_on_two_ranks_is_one_traceback_while_the_chief_sleeps",
         "runtime/watch/test_failing.py::test_killed_rank_takes_the_job_and_its_own_children_with_it",

@@ -44,7 +44,8 @@ GRADIENT = _script(
     reason="Stops a loop that changes the variables by hand, in which each rank would train a copy of its own.",
 )
 ASSIGN = [
-    Hook(f"keras:Variable.{name}", scope=Scope.INSTANCE, reason=GRADIENT.reason)
+    _script(f"{kind}.{name}", reason=GRADIENT.reason)
+    for kind in ("keras:Variable", "tensorflow.python.ops.resource_variable_ops:ResourceVariable")
     for name in ("assign", "assign_add", "assign_sub")
 ]
 

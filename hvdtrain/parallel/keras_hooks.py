@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from hvdtrain.backend import compatibility, hooks, moments, owners
+from hvdtrain.backend import hooks, moments, owners
 from hvdtrain.backend.attachments import Attachment
 from hvdtrain.backend.optimizers import optimizers_of, parts_of
 from hvdtrain.backend.xla import Request
@@ -24,8 +24,6 @@ _COMPILE_ARGUMENTS = Attachment[dict[str, Any]]("compile_arguments")
 
 @functools.cache
 def install() -> None:
-    compatibility.require()
-    compatibility.warn_if_untested()
     hooks.COMPILE.install(_compile)
     for name, hook in hooks.MAKE_FUNCTION.items():
         hook.install(functools.partial(_make_function, name))

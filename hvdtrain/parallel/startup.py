@@ -34,7 +34,7 @@ def start(
 ) -> World:
     """Make this process a rank, or return the world that it is already in.
 
-    `is_drawn` says that the user did not choose the `seed`, so that a checkpoint's may take its place.
+    `is_drawn` says that the user did not choose the `seed`, so that the chief's or a checkpoint's may replace it.
 
     With `alone`, each process is placed as a rank but then forms a world of its own, and Horovod is
     never started. Benchmarks use this to measure a step without communication.
@@ -93,7 +93,7 @@ def start(
         local_rank=node.Get_rank(),
         local_size=node.Get_size(),
         device=device,
-        seed=_common_seed(everyone, seed),
+        seed=int(everyone.bcast(seed)) if is_drawn else _common_seed(everyone, seed),
         comm=user_comm.duplicate(everyone),
     )
     world.establish(joined, seed_was_drawn=is_drawn or seed is None)

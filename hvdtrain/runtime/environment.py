@@ -305,6 +305,13 @@ def skip_munge() -> None:
         os.environ.setdefault("PMIX_MCA_psec", "native")
 
 
+def skip_absent_fabric() -> None:
+    """Leave out Open MPI's transport for libfabric where that has no device, since it sleeps a second as it starts."""
+    has_fabric = any(any(Path("/sys/class", kind).glob("*")) for kind in ("infiniband", "cxi"))
+    if not has_fabric and not _open_mpi_file_sets("btl", os.environ):
+        os.environ.setdefault("OMPI_MCA_btl", "^ofi")
+
+
 def prepare_cray_mpich(*, has_gpu_library: bool) -> None:
     """Call before MPI starts."""
     os.environ.setdefault("MPICH_MAX_THREAD_SAFETY", "multiple")

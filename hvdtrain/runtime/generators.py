@@ -1,13 +1,48 @@
-"""Letting one thread draw from copies of the global random generators, while loaders go on with the real ones."""
+"""The global random generators of Python and NumPy: seeding them, handing them on, and drawing from copies."""
 
 import contextlib
+import os
+import pickle
 import random
+import secrets
 import threading
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from hvdtrain.runtime.scoped import assigned
+
+
+class _Entropy:
+    """Stands in for the system's random bits, from which NumPy seeds a generator that is given no seed."""
+
+    def __init__(self, source: random.Random) -> None:
+        self.source, self._process = source, os.getpid()
+
+    def __call__(self, bits: int) -> int:
+        # Forked workers would all draw the same.
+        return self.source.getrandbits(bits) if os.getpid() == self._process else secrets.randbits(bits)
+
+
+def seed_all(seed: int) -> None:
+    """Seed Python and NumPy, and also each later `default_rng()`."""
+    random.seed(seed)
+    np.random.seed(seed)
+    vars(np.random.bit_generator)["randbits"] = _Entropy(random.Random(f"entropy {seed}"))
+
+
+def states() -> bytes:
+    """Of all that `seed_all` has seeded."""
+    entropy = vars(np.random.bit_generator).get("randbits")
+    return pickle.dumps((random.getstate(), np.random.get_state(), getattr(entropy, "source", None)))
+
+
+def set_states(saved: bytes) -> None:
+    python, numpy, source = pickle.loads(saved)
+    random.setstate(python)
+    np.random.set_state(numpy)
+    if source:
+        vars(np.random.bit_generator)["randbits"] = _Entropy(source)
 
 
 class GlobalGenerators:

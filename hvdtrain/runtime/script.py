@@ -35,9 +35,13 @@ class _Script:
         is_alone = self._is_alone or control.is_inside_on_chief() or os.getpid() != self._process
         return self._kind is not Kind.HOROVODS and not is_alone
 
+    def is_unchanged_thread(self) -> bool:
+        """Whether this thread runs an unchanged script. What loaders do on other threads differs by rank."""
+        return self.is_unchanged() and threading.current_thread() is threading.main_thread()
+
     def is_in_lockstep(self) -> bool:
-        """Whether every rank makes the call that this one is making. Loaders, on other threads, do not."""
-        return self.is_unchanged() and self.trains_together() and threading.current_thread() is threading.main_thread()
+        """Whether every rank makes the call that this one is making."""
+        return self.is_unchanged_thread() and self.trains_together()
 
     def alone(self) -> contextlib.AbstractContextManager[None]:
         """Surround work that the other ranks know nothing of."""
@@ -49,6 +53,7 @@ _script = _Script()
 set_kind = _script.set_kind
 kind = _script.kind
 is_unchanged = _script.is_unchanged
+is_unchanged_thread = _script.is_unchanged_thread
 trains_together = _script.trains_together
 is_in_lockstep = _script.is_in_lockstep
 alone = _script.alone

@@ -49,7 +49,7 @@ def chief_only(callback: keras.callbacks.Callback | Callable[[], keras.callbacks
 
 
 def is_chiefs(callback: keras.callbacks.Callback) -> bool:
-    if type(callback) is keras.callbacks.ModelCheckpoint and script.is_in_lockstep() and not _MARK.get(callback):
+    if type(callback) is keras.callbacks.ModelCheckpoint and script.is_unchanged_thread() and not _MARK.get(callback):
         # Its call of `save` then writes once, and leaves a file that every rank can read.
         return False
     return is_writer(callback) or bool(_MARK.get(callback) or _tracker_of(callback))

@@ -3,13 +3,13 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import keras
 
 from hvdtrain.backend import private, script_hooks
 from hvdtrain.backend.private import Logs
-from hvdtrain.backend.variables import UNLISTED, Unlisted, first_difference, layout_of, variables_of
+from hvdtrain.backend.variables import UNLISTED, Unlisted, Variable, first_difference, layout_of, variables_of
 from hvdtrain.data.counts import require_count
 from hvdtrain.data.feed import Feed
 from hvdtrain.data.feed_options import FeedOptions
@@ -220,6 +220,9 @@ class _Fit:
         if changes:
             self._repeat(changes)
             run.check_state()
+        elif not saved:
+            callbacks.synchronize(None)
+            self._follow_callbacks()
         if saved:
             callback_state.restore(callbacks.shared_first(), saved)
             self._saved_dicts = self._state_dicts.part_of(saved)
@@ -254,20 +257,23 @@ class _Fit:
             retracing.repeat(self._model, change, self._callbacks.members)
             self._retrace(build=True)
 
-    def _follow_callbacks(self, *, is_repeat: bool = False) -> None:
-        """Trace again if a callback has asked for that, on any rank. It `is_repeat` if it did so before a resume."""
+    def _follow_callbacks(self, resumed: Sequence[Variable] = ()) -> None:
+        """Trace again if a callback has asked for that, on any rank.
+
+        In a hook that a resumed run calls for the second time, the new variables take the values of the `resumed` ones.
+        """
         model, asking = self._model, self._callbacks.retraced
         if not asking:
             return
-        self._callbacks.retraced, before = set(), variables_of(self._run.state)
+        self._callbacks.retraced = set()
         own = retracing.change_since(model, self._compile_arguments)
         change = control.broadcast("a new trace", own, min(asking))
         if world.current().rank not in asking:
             retracing.repeat(model, change, self._callbacks.members)
         self._retrace()
         after = variables_of(self._run.state)
-        if is_repeat and not first_difference(layout_of(before), layout_of(after)):
-            for old, new in zip(before, after, strict=True):
+        if resumed and not first_difference(layout_of(resumed), layout_of(after)):
+            for old, new in zip(resumed, after, strict=True):
                 new.assign(old)
         else:
             self._changes.append(change)
@@ -277,6 +283,7 @@ class _Fit:
         resumed = self._run.status.position.in_epoch > 0
         kept = [*learning_rates(self._model), *self._callbacks.states.variables] if resumed else []
         values = [variable.numpy() for variable in kept]
+        restored = variables_of(self._run.state) if resumed else []
         if not resumed:
             self._model.reset_metrics()
         self._callbacks.call("on_epoch_begin", epoch, {})
@@ -287,7 +294,7 @@ class _Fit:
             self._state_dicts.restore(self._saved_dicts)
         self._saved_dicts = Checkpoint({}, {})
         self._callbacks.synchronize(None)
-        self._follow_callbacks(is_repeat=resumed)
+        self._follow_callbacks(restored)
 
     def _end_epoch(self, batch: Batch, last_logs: Logs) -> None:
         logs = private.pythonify_logs(private.metrics_or_logs(self._model, last_logs))

@@ -2,10 +2,8 @@
 
 import random
 
-import numpy as np
-
 from hvdtrain.parallel import startup
-from hvdtrain.runtime import differences, environment, notices, programs, script, world
+from hvdtrain.runtime import control, differences, environment, generators, notices, programs, script, world
 from hvdtrain.runtime.mpi import echoes
 from hvdtrain.runtime.world import World
 
@@ -49,7 +47,7 @@ def init(
 
 def for_script(seed: int) -> None:
     """Join for a script that does not. It has begun with Python and NumPy seeded by `seed`, and may have drawn."""
-    generators = random.getstate(), np.random.get_state()
+    states = generators.states()
     backend = environment.insist_on_tensorflow()
     startup.start(seed, is_drawn=environment.seed() is None)
     script.set_kind(script.Kind.UNCHANGED)
@@ -62,8 +60,7 @@ def for_script(seed: int) -> None:
     if backend:
         notices.warn(f"KERAS_BACKEND is {backend}, but hvdtrain has only TensorFlow, so the script runs on that")
     # The imports draw from Python's generator.
-    random.setstate(generators[0])
-    np.random.set_state(generators[1])
+    generators.set_states(control.broadcast("the end of init", states))
 
 
 def _connect_keras() -> None:

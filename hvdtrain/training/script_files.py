@@ -9,19 +9,17 @@ import inspect
 import math
 import os
 import pickle
-import random
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from hvdtrain.backend import script_hooks
 from hvdtrain.files import urls
 from hvdtrain.parallel import step_scope
-from hvdtrain.runtime import control, environment, script, world
+from hvdtrain.runtime import control, environment, generators, script, world
 from hvdtrain.runtime.watch import arrivals
 from hvdtrain.training import script_state
 
@@ -94,33 +92,27 @@ def _cache(
 
 def _once(write: Callable[[], str], place: object) -> str:
     """Call `write`, which returns a path, on as few ranks as give all the file. `place` is what it was asked for."""
-    rank, mine, generators = world.current().rank, None, None
+    rank, mine, states = world.current().rank, None, None
     place = str(Path.cwd()), str(place)
     while True in (lacking := control.allgather(_TOPIC, mine is None)):
         writer, outcome = lacking.index(True), None
         if rank == writer:
-            before = _generators()
-            outcome = _attempt(write), place, None if _generators() == before else _generators()
+            before = generators.states()
+            outcome = _attempt(write), place, None if generators.states() == before else generators.states()
         outcome = control.broadcast(_TOPIC, outcome, writer, math.inf)
         assert outcome is not None
-        written, their_place, their_generators = outcome
+        written, their_place, their_states = outcome
         if isinstance(written, Exception):
             raise written
         path, mark = written
         if mine is None and (rank == writer or (their_place == place and _mark_of(path) == mark)):
             mine = path
-        generators = generators or their_generators
+        states = states or their_states
     # Filling a cache may draw random numbers, and the ranks must go on alike. In a run, loaders are drawing too.
-    if generators and not script_state.current().runs_under_way:
-        python, numpy = pickle.loads(generators)
-        random.setstate(python)
-        np.random.set_state(numpy)
+    if states and not script_state.current().runs_under_way:
+        generators.set_states(states)
     assert mine is not None
     return mine
-
-
-def _generators() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _attempt(write: Callable[[], str]) -> tuple[str, object] | Exception:

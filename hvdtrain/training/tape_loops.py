@@ -1,5 +1,6 @@
 """Stopping a loop of the user's in which each rank would train a copy of its own."""
 
+import contextlib
 import functools
 import sys
 import traceback
@@ -10,14 +11,33 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.backend import script_hooks
+from hvdtrain.backend.attachments import Attachment
 from hvdtrain.parallel import step_scope
 from hvdtrain.parallel import update as distributed_update
 from hvdtrain.runtime import control, differences, script
+from hvdtrain.runtime.scoped import assigned
+from hvdtrain.runtime.watch import arrivals
 
 _LIBRARIES = ("hvdtrain", "keras", "tensorflow")
+# Of a variable: the collectives that this rank had reached when a tape last took its gradient.
+_DIFFERENTIATED_AT = Attachment[arrivals.Counts]("differentiated_at")
+
+
+class _Tolerance:
+    is_on = False
+
+
+_tolerance = _Tolerance()
+
+
+def tolerated() -> contextlib.AbstractContextManager[None]:
+    """Let such a loop run in the block, unless the script is unchanged, since its ranks then hardly differ."""
+    return assigned(_tolerance, is_on=True)
 
 
 def _makes_copies() -> bool:
+    if _tolerance.is_on and not script.is_unchanged():
+        return False
     is_ours = step_scope.is_active() or distributed_update.is_under_way()
     return not is_ours and script.trains_together() and control.has_other_ranks()
 
@@ -38,19 +58,26 @@ def gradient(
     if _makes_copies():
         for source in tf.nest.flatten(sources):
             if isinstance(source, keras.Variable | tf.Variable):
-                for hook in script_hooks.ASSIGN:
-                    if not hook.is_replaced_on(source):
-                        hook.replace(source, functools.partial(_assign, getattr(source, hook.name)))
+                _watch_assignments()
+                _DIFFERENTIATED_AT.set(source, arrivals.counts())
     return original(tape, target, sources, *args, **kwargs)
 
 
+@functools.cache
+def _watch_assignments() -> None:
+    for hook in script_hooks.ASSIGN:
+        hook.install(_assign)
+
+
 @tf.autograph.experimental.do_not_convert
-def _assign(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-    # The caller is two frames up, beyond the decorator.
-    caller = str(sys._getframe(2).f_globals.get("__name__"))
-    if _makes_copies() and (caller.partition(".")[0] not in _LIBRARIES or ".autograph." in caller):
-        _report("the script updates a variable from its gradient")
-    return original(*args, **kwargs)
+def _assign(original: Callable[..., object], variable: object, /, *args: Any, **kwargs: Any) -> object:
+    # If the ranks have worked together since, the gradient was taken for another purpose.
+    if (then := _DIFFERENTIATED_AT.get(variable)) is not None and _makes_copies() and then == arrivals.counts():
+        # The caller is beyond the decorator and the hook.
+        caller = str(sys._getframe(3).f_globals.get("__name__"))
+        if caller.partition(".")[0] not in _LIBRARIES or ".autograph." in caller:
+            _report("the script updates a variable from its gradient")
+    return original(variable, *args, **kwargs)
 
 
 def _report(what: str) -> None:

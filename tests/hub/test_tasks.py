@@ -81,6 +81,18 @@ def test_task_gives_the_result_of_its_own_methods(ranks, case):
 
 
 @on(2)
+@pytest.mark.parametrize("case", ["images", slow("gpt2"), slow("distilbert")])
+def test_own_fit_of_a_task_is_shared_after_init(ranks, case):
+    def train(world):
+        hvdtrain.init()
+        task, x, y, compiling, fitting = CASES[case]()
+        history = compiled(task, **compiling).fit(x, y, 5, epochs=2, verbose=0, **fitting).history
+        return task.get_weights(), history
+
+    assert_all_close(ranks.run(train), train_and_score(None, case)[:2])
+
+
+@on(2)
 @pytest.mark.parametrize("case", [slow("padded_to_longest"), slow("gpt2")])
 def test_micro_batches_change_nothing(ranks, case):
     found = ranks.run(lambda world: train_and_score(hvdtrain, case, micro_batch_size=2))

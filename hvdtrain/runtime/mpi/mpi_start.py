@@ -35,6 +35,7 @@ def start(seconds: float) -> ModuleType:
         )
     if mpi_library.bundled():
         environment.skip_munge()
+        environment.skip_absent_fabric()
     if mpi_library.is_cray():
         environment.prepare_cray_mpich(has_gpu_library="/libmpi_gtl_" in Path("/proc/self/maps").read_text())
     with deadline(seconds):
@@ -44,18 +45,6 @@ def start(seconds: float) -> ModuleType:
     for comm in (mpi.COMM_WORLD, mpi.COMM_SELF):
         comm.Set_errhandler(mpi.ERRORS_RETURN)
     return mpi
-
-
-def leave_at_once_on_error() -> None:
-    """Call after `start`, if the watch is not to start soon. Ending MPI would wait for ranks that may never end it."""
-
-    def leave() -> None:
-        if hasattr(sys, "last_value"):
-            for stream in (sys.stdout, sys.stderr):
-                stream.flush()
-            os._exit(1)
-
-    atexit.register(leave)
 
 
 @contextlib.contextmanager

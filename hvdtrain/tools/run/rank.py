@@ -1,24 +1,28 @@
 """Making a rank of an unchanged script. It joins when it first imports Keras, so that its own settings count."""
 
+import atexit
 import copy
 import functools
 import importlib.abc
 import importlib.machinery
 import os
-import random
 import secrets
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
 from hvdtrain.errors import Explained
-from hvdtrain.runtime import environment, programs
+from hvdtrain.runtime import environment, notices, programs
 from hvdtrain.runtime.mpi import echoes, mpi_start
+from hvdtrain.runtime.watch import guard
 from hvdtrain.runtime.wording import one_line
+from hvdtrain.tools.run import stored_seed
 
 # Our own packages are here so that none of their modules is half imported when the rank joins.
 _OURS = ("backend", "parallel", "data", "step", "storage", "training")
 _TRIGGERS = {"keras", "tensorflow", *(f"hvdtrain.{name}" for name in _OURS)}
+# Importing TensorFlow alone takes longer.
+_WORK_SECONDS = 1.0
 
 
 def prepare() -> None:
@@ -30,19 +34,32 @@ def prepare() -> None:
     program = programs.Program.of_this_process()
     if program.libraries():
         return
+    # This imports NumPy, whose settings a script that is left alone may still want to make.
+    from hvdtrain.runtime import generators
+
     # What a shell script or `python -c` prints is often meant to differ by rank, or is read by a program.
     if is_the_command and not program.code:
         _hide_echoes()
     mpi_start.report_errors()
     try:
-        seed = _common_seed()
+        seed = _common_seed(may_start_mpi=is_the_command)
     except Explained as error:
         echoes.show_errors()
         if mpi_start.await_turn_to_report():
             print(one_line(error), file=sys.stderr, flush=True)
         os._exit(1)
-    seed_generators(seed)
-    sys.meta_path.insert(0, _Trigger(functools.partial(_join, seed, had_mpi="mpi4py" in sys.modules)))
+    generators.seed_all(seed)
+    sys.meta_path.insert(0, trigger := _Trigger(functools.partial(_join, seed, had_mpi="mpi4py" in sys.modules)))
+    atexit.register(_warn_of_children, trigger)
+
+
+def _warn_of_children(trigger: "_Trigger") -> None:
+    launch, has_joined = environment.launch(), trigger not in sys.meta_path
+    if launch and launch.rank == 0 and launch.size != 1 and not has_joined and os.times().children_user > _WORK_SECONDS:
+        notices.warn_here(
+            "the script has not imported Keras, and has left its work to other processes, which are no ranks; "
+            "if those train, each rank has trained a copy of its own, so train in the script's own process"
+        )
 
 
 def _hide_echoes() -> None:
@@ -50,34 +67,39 @@ def _hide_echoes() -> None:
         echoes.hide(launch.rank)
 
 
-def _common_seed() -> int:
-    """The user's, or that of the run folder, or a new one. MPI starts only if the ranks must agree on it."""
+def _common_seed(*, may_start_mpi: bool) -> int:
+    """The user's, or that of the run folder, or a new one. MPI starts only if the ranks must agree on it.
+
+    A rank can start MPI only once, so one of several Pythons that a shell script runs must not. It takes the chief's
+    generators when it joins.
+    """
     if (given := environment.seed()) is not None:
         return given
     drawn, run_dir = environment.drawn_seed(), environment.run_dir()
-    if drawn is not None and run_dir is None:
-        return drawn
-    from hvdtrain.tools.run import stored_seed
-
+    stored = stored_seed.of(run_dir) if run_dir and not (may_start_mpi and _rank()) else None
+    own = next(seed for seed in (stored, drawn, secrets.randbits(32)) if seed is not None)
+    if not may_start_mpi or (drawn is not None and run_dir is None):
+        return own
     environment.apply_defaults()
     limit = environment.stall_seconds()
     comm = mpi_start.start(limit and limit + environment.start_up_grace(limit)).COMM_WORLD
-    mpi_start.leave_at_once_on_error()
-    seeds = [stored_seed.of(run_dir) if run_dir and comm.Get_rank() == 0 else None, drawn, secrets.randbits(32)]
-    return int(comm.bcast(next(seed for seed in seeds if seed is not None)))
+    if comm.Get_size() > 1:
+        atexit.register(_leave_after_error)
+    return int(comm.bcast(own))
 
 
-def seed_generators(seed: int) -> None:
-    """Seed Python and NumPy, also for the generators that NumPy would seed from the system, as in `default_rng()`."""
-    import numpy as np
+def _rank() -> int:
+    return launch.rank if (launch := environment.launch()) else 0
 
-    random.seed(seed)
-    np.random.seed(seed)
-    entropy, process = random.Random(f"entropy {seed}"), os.getpid()
-    # Forked workers would all draw the same.
-    vars(np.random.bit_generator)["randbits"] = lambda bits: (
-        entropy.getrandbits(bits) if os.getpid() == process else secrets.randbits(bits)
-    )
+
+def _leave_after_error() -> None:
+    """For a script that fails before the watch has started. Ending MPI would wait for ranks that may never end it."""
+    if hasattr(sys, "last_value") and not guard.ends_job_on_error():
+        sys.stdout.flush()
+        mpi_start.await_turn_to_report()
+        echoes.show_errors()
+        sys.stderr.flush()
+        os._exit(1)
 
 
 def _join(seed: int, *, had_mpi: bool) -> None:

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.parallel import startup
-from hvdtrain.runtime import differences, environment, world
+from hvdtrain.runtime import differences, environment, generators, world
+from hvdtrain.runtime.programs import Program
 from hvdtrain.runtime.scoped import assigned
 from hvdtrain.runtime.world import World
 from hvdtrain.tools.verify import recording
 from hvdtrain.tools.verify.recording import Ending, Task
+from hvdtrain.training import join
 
 
 def main(task: Task, seed: int, program: list[str]) -> None:
@@ -53,6 +55,9 @@ def main(task: Task, seed: int, program: list[str]) -> None:
             assigned(sharding, shard=lambda optimizer: None),
             recorder.recorded(task, on_end=end),
         ):
+            if not _source_of(program).libraries():
+                generators.seed_all(seed)
+                join.for_script(seed)
             _execute(program)
     except SystemExit as request:
         if request.code:
@@ -61,6 +66,10 @@ def main(task: Task, seed: int, program: list[str]) -> None:
         end(_summary(error, program[0]))
         raise
     end()
+
+
+def _source_of(program: list[str]) -> Program:
+    return Program(module=program[1]) if program[0] == "-m" else Program(Path(program[0]))
 
 
 def _execute(program: list[str]) -> None:

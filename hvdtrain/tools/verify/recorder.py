@@ -53,6 +53,7 @@ def recorded(task: Task, on_end: Callable[[], object] = int) -> Iterator[None]:
         def follow_hvdtrain() -> None:
             # This imports Horovod, which must wait until `init` has started MPI.
             from hvdtrain.parallel.collectives import Exchange
+            from hvdtrain.training import tape_loops
 
             original = Exchange.start_allreduce
 
@@ -62,6 +63,8 @@ def recorded(task: Task, on_end: Callable[[], object] = int) -> Iterator[None]:
 
             stack.enter_context(assigned(Exchange, start_allreduce=start_allreduce))
             stack.enter_context(redirect.run_folders(overlay))
+            # The comparison finds a loop that is not distributed, and can say more about it.
+            stack.enter_context(tape_loops.tolerated())
 
         stack.enter_context(_once_joined(follow_hvdtrain))
         stack.enter_context(redirect.saved_files(overlay))

@@ -72,8 +72,23 @@ def test_start_under_a_launcher_is_refused():
 
 
 @pytest.mark.long
+def test_unchanged_script_is_verified_as_hvdtrain_run_would_run_it(tmp_path):
+    source = """
+        import numpy as np
+        x = np.random.default_rng().normal(size=(23, 4))
+        import keras
+        model = keras.Sequential([keras.layers.Dense(3), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
+        model.compile("adam", "mse")
+        model.fit(x, x[:, :1], batch_size=8, epochs=2)
+        model.save("model.keras")
+    """
+    assert "OK" in processes.succeed([*VERIFY, processes.script(tmp_path, source)], cwd=tmp_path).stdout
+    assert not (tmp_path / "model.keras").exists()
+
+
+@pytest.mark.long
 def test_wrong_script_exits_with_its_cause(tmp_path):
-    processes.script(tmp_path, TRAINING.format(optimizer='"adam"'))
+    processes.script(tmp_path, TRAINING.format(optimizer='"adam"') + "import hvdtrain.compat")
     result = processes.run([*VERIFY, "python", "-m", "script"], cwd=tmp_path)
     assert result.returncode == 1
     assert "Likely cause: the optimizer is not wrapped" in result.stdout, result.stdout + result.stderr
@@ -86,7 +101,7 @@ def test_wrong_script_exits_with_its_cause(tmp_path):
         ("x = 1\nopen('absent')", "fails on one rank (FileNotFoundError at line 2: [Errno 2]"),
         (RIGHT.replace("model.fit", "1 / (1 - world.rank), model.fit"), "fails on 2 ranks (ZeroDivisionError at line"),
         ("import argparse; argparse.ArgumentParser().error('no data')", "exit status 2, after: script.py: error: no d"),
-        ("import keras; m = keras.Sequential([keras.layers.Dense(1)]); m.compile('sgd', 'mse');"
+        ("import keras, mpi4py; m = keras.Sequential([keras.layers.Dense(1)]); m.compile('sgd', 'mse');"
          "m.fit(*keras.ops.ones((2, 4, 1)), epochs=10**9)", "does not call hvdtrain.init()"),
         ("import hvdtrain; hvdtrain.init()", "ended without a step"),
     ],

@@ -21,6 +21,8 @@ def _start() -> None:
         from hvdtrain.tools.run import rank
 
         rank.prepare()
+    elif os.environ.get("HVDTRAIN_SCRIPT") == "command":
+        sys.stderr.write(f"hvdtrain: warning: {sys.executable} lacks hvdtrain, so each rank runs by itself\n")
 
 
 if __name__ == "sitecustomize":
