@@ -63,6 +63,7 @@ nav:
       - how-to/cosmogan.md
       - how-to/maskrcnn.md
   - Reference:
+      - reference/scripts.md
       - Library:
           - reference/library.md
           - reference/api.md
