@@ -48,7 +48,7 @@ SYNCHRONIZED_MOMENTS = _process(
     "keras:layers.BatchNormalization._moments",
     "inputs, mask",
     caller="keras:layers.BatchNormalization.call",
-    reason="Takes the mean and variance over all ranks in a layer that has `synchronized=True`.",
+    reason="Takes the mean and variance over all ranks, in our steps and in a layer that has `synchronized=True`.",
 )
 MAKE_LAYER = _process(
     "keras:Layer._initialize_tracker",
@@ -99,15 +99,6 @@ NOISE_SHAPE = [
         reason="Keeps a batch of one example from looking like a request for one mask for all.",
     )
     for layer in ("SpatialDropout1D", "SpatialDropout2D", "SpatialDropout3D")
-]
-MIX_EXAMPLES = [
-    _step(
-        f"keras:layers.{layer}.get_random_transformation",
-        "data, training, seed",
-        since=since,
-        reason="Warns that the layer mixes only the examples of one rank.",
-    )
-    for layer, since in {"CutMix": None, "MixUp": None, "Mosaic": "3.16"}.items()
 ]
 CHOOSE_AUGMENTATIONS = _step(
     "keras:layers.AugMix.get_random_transformation",
@@ -182,13 +173,24 @@ COMPUTE_LOSS = _step(
     "keras:Model.compute_loss",
     "x, y, y_pred, sample_weight, training",
     caller="keras:Model._compute_loss",
-    reason="Numbers the terms of the model's loss, and rescales a custom total that is a sum.",
+    reason="Rescales a custom total that is a sum, in a step on slices.",
 )
 AGGREGATE_ADDED_LOSS = _step(
     "keras:Model._aggregate_additional_loss",
     "loss",
     caller="keras:Model.compute_loss",
     reason="Rescales a loss from `add_loss` that is a sum over examples.",
+)
+RECORD_GRADIENT = _step(
+    "tensorflow.python.eager.execute:record_gradient",
+    "op_name, inputs, attrs, outputs",
+    reason="Lets the backward pass tell which operation it differentiates.",
+)
+FIND_GRADIENT = _step(
+    "tensorflow.python.framework.registry:Registry.lookup",
+    "name",
+    caller="tensorflow.python.eager.backprop:_gradient_function",
+    reason="Notes which operations make up each gradient, so that they are divided as the forward operation is.",
 )
 TAPE_GRADIENT = _step(
     "tensorflow:GradientTape.gradient",
@@ -250,14 +252,8 @@ TRACE_CACHE_KEY = _step(
 CALL_FUNCTION = _step(
     f"{_TRACING}.polymorphic_function:Function.__call__",
     "args, kwds",
-    reason="Inlines a `tf.function` under XLA, which would otherwise compile again at every step, "
-    "and while a metric or a loss is tried on made-up examples.",
-)
-OPERATION_SEED = _step(
-    "tensorflow.python.eager.context:Context._internal_operation_seed",
-    "",
-    caller="tensorflow.python.eager.context:internal_operation_seed",
-    reason="In the self-check, notices a draw from `tf.random`, and leaves its state as it was.",
+    reason="Inlines a `tf.function` in a step that is divided by its graph, and under XLA, which would otherwise "
+    "compile again at every step.",
 )
 NEXT_ELEMENT = _step(
     "tensorflow.python.data.ops.iterator_ops:OwnedIterator._next_internal",
@@ -265,6 +261,15 @@ NEXT_ELEMENT = _step(
     caller="tensorflow.python.data.ops.iterator_ops:OwnedIterator.__next__",
     reason="In the self-check, keeps the step from using up data of its own.",
 )
+ROW_BY_ROW = [
+    _step(path, parameters, reason="Speed: lets each rank do this for its own rows, in a step that is divided.")
+    for path, parameters in {
+        "tensorflow:map_fn": "fn, elems, ...",
+        "keras:layers.TextVectorization.call": "inputs",
+        "keras.src.ops:ctc_loss": "target, output, ...",
+        "keras:ops.ctc_loss": "target, output, ...",
+    }.items()
+]
 TAKE = _step(
     "keras.src.ops:take",
     "x, indices, axis",
@@ -275,7 +280,7 @@ CALL_BATCH_NORM = _step(
     "keras:layers.BatchNormalization.call",
     "inputs, training, mask",
     reason="Speed: uses TensorFlow's fused kernel on a CPU. "
-    "The self-check also freezes a layer that is not synchronised here.",
+    "A layer that is not synchronised is also given the rank's own rows here, and frozen in the self-check.",
 )
 CONV2D = _step(
     "tensorflow.python.ops.gen_nn_ops:conv2d",
@@ -346,11 +351,12 @@ POST_BUILD = _instance(
 )
 
 STATEFUL_DRAW = {
-    name: _preprocessing(
+    name: _process(
         f"tensorflow.python.ops.gen_random_ops:{name}",
-        f"{parameters}, seed, seed2, name",
-        caller=f"tensorflow:random.{caller}",
-        reason="Keys a preprocessor's draws by the batch, so that they do not depend on the rank or on resuming.",
+        f"{parameters}, ...",
+        caller=caller and f"tensorflow:random.{caller}",
+        reason="Keys the draws of `tf.random` in a step or a preprocessor, so that they depend neither on the rank "
+        "nor on resuming.",
     )
     for name, caller, parameters in (
         ("random_uniform", "uniform", "shape, dtype"),
@@ -358,6 +364,9 @@ STATEFUL_DRAW = {
         ("random_standard_normal", "normal", "shape, dtype"),
         ("truncated_normal", "truncated_normal", "shape, dtype"),
         ("random_shuffle", "shuffle", "value"),
+        ("multinomial", None, "logits, num_samples"),
+        ("random_gamma", "gamma", "shape, alpha"),
+        ("random_poisson_v2", "poisson", "shape, rate"),
     )
 }
 PREPROCESSING_SEED = _preprocessing(

@@ -129,8 +129,21 @@ CALLBACK_STATE = [
 stop_recording = Function[AbstractContextManager[None]]("tensorflow.python.eager.record:stop_recording", "")
 is_recorded = Function[bool]("tensorflow.python.eager.record:should_record_backprop", "tensors")
 is_any_tape_recording = Function[bool]("tensorflow.python.eager.record:could_possibly_record", "")
+record_operation = Function[None](
+    "tensorflow.python.eager.record:record_operation", "op_type, output_tensors, input_tensors, backward_function, ..."
+)
+gradient_registry = Declaration("tensorflow.python.framework.ops:_gradient_registry")
 
 # Graphs and XLA
+operation_number = Attribute[int]("tensorflow:Operation._id")
+is_stateful = Attribute[bool]("tensorflow:Operation._is_stateful")
+get_function = Method[Any]("tensorflow:Graph._get_function", "name")
+add_function = Method[None]("tensorflow:Graph._add_function_recursive", "function, ...")
+create_operation = Method[tf.Operation]("tensorflow:Graph._create_op_internal", "op_type, inputs, dtypes, ...")
+graph_of_function = Function[tf.Graph](
+    "tensorflow.python.ops.control_flow_util_v2:get_func_graph", "op, input_shapes, func_name"
+)
+copy_handle_data = Function[None]("tensorflow.python.ops.handle_data_util:copy_handle_data", "source_t, target_t")
 call_flat = Method[Any](f"{_TRACING}.concrete_function:ConcreteFunction._call_flat", "tensor_inputs, captured_inputs")
 function_attributes = Attribute[dict[str, object]](f"{_TRACING}.concrete_function:ConcreteFunction._attrs")
 uses_autograph = Attribute[bool](f"{_TRACING}.polymorphic_function:Function._autograph")

@@ -1,6 +1,7 @@
 """Whether XLA compiles what is being traced, and whether it should."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -39,19 +40,19 @@ def never_clustered() -> contextlib.AbstractContextManager[object]:
     return tf.xla.experimental.jit_scope(compile_ops=False)
 
 
-def inlining() -> contextlib.AbstractContextManager[None]:
-    """Within the block, a `tf.function` that is called under XLA is traced in place.
+def inlining(*, always: bool = False) -> contextlib.AbstractContextManager[None]:
+    """Within the block, a `tf.function` that is called under XLA, or `always`, is traced in place.
 
     As a separate call, it would return the axes and shapes that its gradient needs. XLA wants those as constants, so
     TensorFlow would treat all of the call's inputs as constants, the batch and the weights too, and compile at every
     step. Keras's mean of float16 is such a function.
     """
-    return hooks.CALL_FUNCTION.installed(_inline)
+    return hooks.CALL_FUNCTION.installed(functools.partial(_inline, always))
 
 
 @tf.autograph.experimental.do_not_convert
-def _inline(original: Callable[..., object], function: Any, /, *args: object, **kwargs: object) -> object:
-    if not is_tracing() or function.input_signature:
+def _inline(always: bool, original: Callable[..., object], function: Any, /, *args: object, **kwargs: object) -> object:
+    if not (is_tracing() or (always and not tf.executing_eagerly())) or function.input_signature:
         return original(function, *args, **kwargs)
     body = converted(function.python_function) if private.uses_autograph(function) else function.python_function
     return body(*args, **kwargs)

@@ -179,7 +179,7 @@ class PyDatasetStream(BatchStream):
 def could_be_batch(element: object) -> bool:
     """Whether its arrays all have the same number of rows."""
     try:
-        _on_host(element)
+        structures.length(arrays.in_memory(element), "an element")
     except InputError:
         return False
     return True
@@ -187,7 +187,10 @@ def could_be_batch(element: object) -> bool:
 
 def _on_host(batch: object) -> HostBatch:
     data = arrays.in_memory(batch)
-    return HostBatch(data, structures.length(data, "a batch of the dataset (is it batched?)"))
+    leaves = structures.leaves(data)
+    # The parts of a batch may differ in length, as labelled and unlabelled examples do. The first then counts.
+    counted = leaves[:1] if all(len(leaf.shape) for leaf in leaves) else data
+    return HostBatch(data, structures.length(counted, "a batch of the dataset (is it batched?)"))
 
 
 def nonempty(batches: Iterable[object]) -> Iterator[HostBatch]:

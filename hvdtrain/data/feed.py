@@ -25,6 +25,7 @@ class LocalBatch:
     global_size: int
     fingerprint: int | None  # lets a resumed run notice that its data has changed
     iterator_state: str | None = None  # where the data's own iterator stood after this batch, if it can tell
+    is_whole: bool = False  # its parts differ in length, so every rank has all of it
 
 
 @dataclass(frozen=True)

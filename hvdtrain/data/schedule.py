@@ -23,7 +23,7 @@ _NO_EMPTY_EPOCH = (
 def batch_of(local: LocalBatch, seed: int, position: Position, *, ends_epoch: bool = False) -> Batch:
     """`local` as the batch of the step that follows `position`."""
     own_slice = Slice(sampler.batch_key(seed, position.clock), local.start, local.count, local.global_size)
-    return Batch(local.data, position.step + 1, position.epoch, ends_epoch, own_slice)
+    return Batch(local.data, position.step + 1, position.epoch, ends_epoch, own_slice, _is_whole=local.is_whole)
 
 
 def batches(

@@ -53,10 +53,11 @@ class GlobalBatchFeed:
     def _local_batches(self, request: ReadRequest) -> Iterator[LocalBatch]:
         current = world.current()
         for batch, size, state in self._stream.read(request):
-            start, count = sampler.slice_of(size, current.rank, current.size)
-            own = structures.rows(batch, start, count) if count else structures.rows(batch, 0, 1)
+            is_whole = any(leaf.shape[0] != size for leaf in structures.leaves(batch))
+            start, count = (0, size) if is_whole else sampler.slice_of(size, current.rank, current.size)
+            own = batch if is_whole else structures.rows(batch, start if count else 0, count or 1)
             data = structures.to_tensors(self._options.with_class_weights(own), cast_floats=False)
-            yield LocalBatch(data, start, count, size, structures.fingerprint(batch), state)
+            yield LocalBatch(data, start, count, size, structures.fingerprint(batch), state, is_whole)
 
 
 def _require_same(fingerprints_by_rank: list[list[int | None]], first_index: int) -> None:
@@ -110,6 +111,7 @@ class ShardFeed:
     def _shard_batches(self, request: ReadRequest) -> Iterator[LocalBatch]:
         """Each as if it were a whole global batch, since the sizes of the other ranks' batches are not known yet."""
         for batch, count, state in self._stream.read(_with_own_state(request)):
+            structures.length(batch, "a batch of the shard (is it batched?)")
             data = structures.to_tensors(self._options.with_class_weights(batch), cast_floats=False)
             yield LocalBatch(data, 0, count, count, structures.fingerprint(batch), state)
 

@@ -30,6 +30,7 @@ class Batch:
     ends_epoch: "bool | tf.Tensor"
     _slice: Slice
     _counters: tf.Tensor | None = None  # what `counters_of` gives, if it has been copied to the device
+    _is_whole: bool = False  # every rank has all of the global batch, whose parts may differ in length
 
     @property
     def count(self) -> Integer:

@@ -1,4 +1,4 @@
-"""Random numbers that depend on a batch's key alone, for code that runs on whole batches outside the step."""
+"""Keying `tf.random`: by example in a step, and by the batch's key for code that runs on whole batches outside it."""
 
 import contextlib
 import functools
@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.backend import hooks
+from hvdtrain.parallel import randomness, step_scope
 from hvdtrain.runtime.scoped import assigned
 
 Draw = Callable[..., tf.Tensor]
@@ -23,7 +24,7 @@ class BatchDraws:
     """
 
     def __init__(self) -> None:
-        _install()
+        install()
         self.has_drawn = False
         # The draws are counted as the code runs, so each pass of a loop gets a new seed.
         with tf.device("/CPU:0"):
@@ -68,20 +69,41 @@ def _shuffle(seed: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     return tf.random.experimental.stateless_shuffle(value, seed)
 
 
+def _categorical(seed: tf.Tensor, logits: tf.Tensor, count: tf.Tensor, output_dtype: tf.DType = tf.int64) -> tf.Tensor:
+    return tf.random.stateless_categorical(logits, count, seed, output_dtype)
+
+
+def _gamma(seed: tf.Tensor, shape: tf.Tensor, alpha: tf.Tensor) -> tf.Tensor:
+    return tf.random.stateless_gamma(
+        tf.concat([shape, tf.shape(alpha, shape.dtype)], 0), seed, alpha, dtype=alpha.dtype
+    )
+
+
+def _poisson(seed: tf.Tensor, shape: tf.Tensor, rate: tf.Tensor, dtype: tf.DType = tf.int64) -> tf.Tensor:
+    return tf.random.stateless_poisson(tf.concat([shape, tf.shape(rate, shape.dtype)], 0), seed, rate, dtype)
+
+
 _STATELESS: dict[str, Draw] = {
     "random_uniform": _uniform,
     "random_uniform_int": _integers,
     "random_standard_normal": _normal,
     "truncated_normal": _truncated_normal,
     "random_shuffle": _shuffle,
+    "multinomial": _categorical,
+    "random_gamma": _gamma,
+    "random_poisson_v2": _poisson,
 }
 
 
-def _draw(stateless: Draw, original: Draw, *args: Any, **kwargs: Any) -> tf.Tensor:
-    # The functions of `tf.random` pass only the seeds and the name by keyword.
-    if _thread.draws is None or not args:
+@tf.autograph.experimental.do_not_convert
+def _draw(name: str, original: Draw, /, *args: Any, **kwargs: Any) -> tf.Tensor:
+    # The functions of `tf.random` pass the tensors by position.
+    if not args or (_thread.draws is None and not step_scope.is_active()):
         return original(*args, **kwargs)
-    return stateless(_thread.draws.next_seed(), *args)
+    types = {key: value for key, value in kwargs.items() if key.endswith("dtype")}
+    if _thread.draws is None:
+        return randomness.tensorflows_draw(name, _STATELESS[name], *args, **types)
+    return _STATELESS[name](_thread.draws.next_seed(), *args, **types)
 
 
 def _next_seed(original: Draw, generator: keras.random.SeedGenerator, ordered: bool = True) -> tf.Tensor:
@@ -92,8 +114,8 @@ def _next_seed(original: Draw, generator: keras.random.SeedGenerator, ordered: b
 
 
 @functools.cache
-def _install() -> None:
+def install() -> None:
     """The hooks stay, because threads that began and ended their blocks out of turn could not undo them."""
     for name, hook in hooks.STATEFUL_DRAW.items():
-        hook.install(functools.partial(_draw, _STATELESS[name]))
+        hook.install(functools.partial(_draw, name))
     hooks.PREPROCESSING_SEED.install(_next_seed)

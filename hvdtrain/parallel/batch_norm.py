@@ -10,8 +10,10 @@ import tensorflow as tf
 
 from hvdtrain.backend import hooks, private
 from hvdtrain.errors import InputError
-from hvdtrain.parallel import differentiable
-from hvdtrain.runtime import control, world
+from hvdtrain.parallel import differentiable, step_scope
+from hvdtrain.parallel.partition import recording
+from hvdtrain.parallel.partition.recording import Crossing, OwnRows
+from hvdtrain.runtime import control, differences, world
 
 AnyModel = TypeVar("AnyModel")
 Moments = tuple[tf.Tensor, tf.Tensor]
@@ -20,6 +22,7 @@ Moments = tuple[tf.Tensor, tf.Tensor]
 def sync_batch_norm(model: AnyModel) -> AnyModel:
     """Make every `BatchNormalization` in `model` take its statistics over all ranks, in place, and return it.
 
+    `fit` and `Loop` do that by default, so this is for other code, and for a job that has `sync_batch_norm=False`.
     Call it before `compile`. Every rank must then make each call of the model in training, and take its gradient.
     Layers keep their class, so the model saves as plain Keras; a loaded or cloned one needs this call again.
     """
@@ -35,7 +38,7 @@ def sync_batch_norm(model: AnyModel) -> AnyModel:
 def _synchronise(root: keras.Layer, numbers: Iterator[int]) -> None:
     for layer in private.layers_of(root):
         if isinstance(layer, keras.layers.BatchNormalization):
-            if not is_synchronised(layer):
+            if not is_always_synchronised(layer):
                 hooks.MOMENTS.replace(layer, functools.partial(_global_moments, layer, next(numbers)))
         elif not layer.built or isinstance(layer, keras.Sequential):
             # Such a layer may make batch norm layers when it is built.
@@ -48,6 +51,12 @@ def _after_build(layer: keras.Layer, numbers: Iterator[int]) -> None:
 
 
 def is_synchronised(layer: keras.Layer) -> bool:
+    """Whether a batch norm layer takes its statistics over all ranks in our steps."""
+    return differences.wants_synchronised_batch_norm() or is_always_synchronised(layer)
+
+
+def is_always_synchronised(layer: keras.Layer) -> bool:
+    """Whether the user has asked that of this layer, which then does so in any code."""
     is_batch_norm = isinstance(layer, keras.layers.BatchNormalization)
     return is_batch_norm and (layer.synchronized or hooks.MOMENTS.is_replaced_on(layer))
 
@@ -55,7 +64,8 @@ def is_synchronised(layer: keras.Layer) -> bool:
 @tf.autograph.experimental.do_not_convert
 def moments(original: Callable[..., Moments], layer: keras.Layer, inputs: tf.Tensor, mask: tf.Tensor | None) -> Moments:
     """Replaces `BatchNormalization._moments`. Keras's own `synchronized=True` knows only of `tf.distribute`."""
-    if layer.synchronized and control.has_other_ranks():
+    by_default = step_scope.is_active() and is_synchronised(layer)
+    if (layer.synchronized or by_default) and (control.has_other_ranks() or recording.is_at_top()):
         return _global_moments(layer, 0, inputs, mask)
     return original(layer, inputs, mask)
 
@@ -68,8 +78,13 @@ def training_layers(model: keras.Layer) -> list[keras.layers.BatchNormalization]
 
 @tf.autograph.experimental.do_not_convert
 def _global_moments(layer: keras.Layer, number: int, inputs: tf.Tensor, mask: tf.Tensor | None) -> Moments:
-    own = _power_sums(inputs, mask, list(private.reduction_axes(layer)))
-    count, first, second = tf.unstack(differentiable.allreduce(own, f"moments_{number}_{inputs.shape[layer.axis]}"), 3)
+    axes, rows = list(private.reduction_axes(layer)), OwnRows(inputs)
+    if recording.is_at_top() and 0 in axes:
+        own = [None if tensor is None else rows.cross(tensor, Crossing.ROWS_IN) for tensor in (inputs, mask)]
+        sums = rows.cross(_power_sums(own[0], own[1], axes), Crossing.SUMMAND_OUT)
+    else:
+        sums = differentiable.allreduce(_power_sums(inputs, mask, axes), f"moments_{number}_{inputs.shape[layer.axis]}")
+    count, first, second = tf.unstack(sums, 3)
     mean = tf.math.divide_no_nan(first, count)
     variance = tf.maximum(tf.math.divide_no_nan(second, count) - tf.square(mean), 0.0)
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)

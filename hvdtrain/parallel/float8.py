@@ -77,7 +77,7 @@ def maxima(exchange: Exchange, values: list[tf.Tensor]) -> list[tf.Tensor]:
         own = tf.where(batch_slice.has_examples(), own, tf.float32.min)
         seen = _SEEN.get_or_make(scope, _Seen)
         if seen.has_layer and not any(seen.at_weighting.values()):
-            differences.report(
+            step_scope.differs_on_slices(
                 "float8 layers round the gradients of this rank's loss, which has not been weighted, so the result "
                 "depends on the number of ranks; take the gradient of optimizer.scale_loss(loss)"
             )

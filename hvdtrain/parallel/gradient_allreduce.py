@@ -31,7 +31,7 @@ def allreduce(
     """The weighted sums, and the factor that makes them averages. That is 1 unless asked to `leave_division`.
 
     The state of float8 layers gets the maximum instead. Where a bucket of `sharded` is divided evenly, only this rank's
-    shards of its dense gradients arrive. Every rank must call, with the same `forms`.
+    shards of its dense gradients arrive. Every rank must call, with the same `forms`. What has `Form.NONE` is not sent.
     """
     has_others, shapes = world.current().size > 1, [tuple(variable.shape) for variable in variables]
     dense = {i: grad for i, grad in enumerate(grads) if grad is not None and forms[i] is Form.DENSE}
@@ -64,7 +64,7 @@ def allreduce(
             for i, maximum in zip(largest, float8.maxima(exchange, list(largest.values())), strict=True):
                 sums[i] = maximum
         for i, grad in enumerate(grads):
-            if isinstance(grad, tf.IndexedSlices):
+            if isinstance(grad, tf.IndexedSlices) and forms[i] is not Form.NONE:
                 own = _weighted_slices(grad, weights.before, now)
                 merge = forms[i] is not Form.SPARSE and has_others
                 sums[i] = sparse.allgather(exchange, own, merge=merge, by_place=forms[i] is Form.SHARED)

@@ -43,11 +43,7 @@ class Planner:
     def __init__(self, is_sharded: Callable[[], bool] = bool, *, allows_join: bool = False) -> None:
         self.is_sharded, self.allows_join = is_sharded, allows_join
         self._traced: dict[tuple[str, ...], list[Form]] = {}
-        self.has_slices = False
-
-    @property
-    def has_traced(self) -> bool:
-        return bool(self._traced)
+        self.has_slices = self.has_traced = False
 
     def conform(
         self, gradients: Sequence[Gradient], variables: Sequence[Variable]
@@ -63,8 +59,23 @@ class Planner:
             plan = self._traced[key]
         else:
             plan = self._traced[key] = _agree(own, variables, self)
+            self.has_traced = True
         self.has_slices |= any(Form.NONE < form < Form.DENSE for form in plan)
         return [_convert(*entry) for entry in zip(gradients, variables, plan, strict=True)], plan
+
+    def as_they_are(
+        self, gradients: Sequence[Gradient], variables: Sequence[Variable], is_whole: Sequence[bool]
+    ) -> tuple[list[Gradient], list[Form]]:
+        """`conform` for a step that is the same on all ranks. A gradient that `is_whole` is not to be sent."""
+        own = [
+            Form.NONE if g is None else Form.SPARSE if isinstance(g, tf.IndexedSlices) else Form.DENSE
+            for g in gradients
+        ]
+        _warn_of_dead(variables, own, self)
+        self.has_traced |= not tf.executing_eagerly()
+        self.has_slices |= Form.SPARSE in own
+        sent = [Form.NONE if whole else form for form, whole in zip(own, is_whole, strict=True)]
+        return [_convert(*entry) for entry in zip(gradients, variables, own, strict=True)], sent
 
 
 def _agree(own: list[Form], variables: Sequence[Variable], planner: Planner) -> list[Form]:
@@ -78,14 +89,17 @@ def _agree(own: list[Form], variables: Sequence[Variable], planner: Planner) -> 
         broadcast.require_same_layout(variables, advice)
         if not control.are_equal("an optimizer's apply", planner.is_sharded()):
             raise InputError("the optimizer is sharded on some ranks only; give shard=True on all of them or on none")
-    plan = list(map(Form, highest))
+    _warn_of_dead(variables, plan := list(map(Form, highest)), planner)
+    return plan
+
+
+def _warn_of_dead(variables: Sequence[Variable], plan: Sequence[Form], planner: Planner) -> None:
     if dead := [name_of(v) for v, form in zip(variables, plan, strict=True) if form is Form.NONE]:
         notices.warn_once(
             f"no rank has a gradient for {', '.join(dead)}, which will not be trained; "
             "if that is intended, set trainable=False",
             about=planner,
         )
-    return plan
 
 
 def _merged(one: tuple[int, bytes], other: tuple[int, bytes]) -> tuple[int, bytes]:

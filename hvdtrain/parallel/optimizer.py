@@ -15,12 +15,14 @@ from hvdtrain.backend.variables import Gradient, Variable, key_of
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import averaged, gradient_allreduce, step_scope, trial, update, weighting
 from hvdtrain.parallel.gradient_plan import Form, Planner
+from hvdtrain.parallel.partition import recording
 from hvdtrain.parallel.sharding import state as sharding
 from hvdtrain.parallel.sharding.layout import Bucket
 from hvdtrain.parallel.sharding.sharded_update import ShardedUpdate
 from hvdtrain.parallel.update import Apply
 from hvdtrain.parallel.weighting import GradientWeights, Scale
 from hvdtrain.runtime import world
+from hvdtrain.runtime.scoped import assigned
 
 AnyOptimizer = TypeVar("AnyOptimizer")
 
@@ -118,13 +120,13 @@ class Distributor:
         weight: "Scale | None" = None,
         **kwargs: Any,
     ) -> keras.Variable:
-        def original(grads: list[Gradient], variables: Sequence[Variable]) -> None:
+        def original(grads: list[Gradient], variables: Sequence[Variable], more: Any = (args, kwargs)) -> None:
             # A subclass may override `apply_gradients`, and must then see the average.
             pairs = list(zip(grads, variables, strict=True))
-            type(self._optimizer).apply_gradients(self._optimizer, pairs, *args, **kwargs)
+            type(self._optimizer).apply_gradients(self._optimizer, pairs, *more[0], **more[1])
 
         pairs = list(grads_and_vars)
-        self._enter(original, [grad for grad, _ in pairs], [variable for _, variable in pairs], weight)
+        self._enter(original, [grad for grad, _ in pairs], [variable for _, variable in pairs], weight, (args, kwargs))
         return private.iterations(self._optimizer)
 
     @tf.autograph.experimental.do_not_convert
@@ -147,16 +149,40 @@ class Distributor:
         self._enter(original, list(grads), trainable_variables, weight)
 
     def _enter(
-        self, original: Apply, grads: list[Gradient], variables: Sequence[Variable] | None, weight: "Scale | None"
+        self,
+        original: Apply,
+        grads: list[Gradient],
+        variables: Sequence[Variable] | None,
+        weight: "Scale | None",
+        more: object = None,
     ) -> None:
+        """`more` has any further arguments, which `original` takes by that name."""
         if update.is_under_way():
             # An outer optimizer, or `apply_gradients`, has averaged these already.
             original(grads, variables)
         elif grads:
-            variables = self._build(variables, len(grads))
+            one_process = recording.current()
+            with world.seen_as(one_process.job if one_process else world.current()):
+                variables = self._build(variables, len(grads))
             if scope := step_scope.current():
                 scope.optimizers.append(self._optimizer)
-            self.reduce_and_apply(original, grads, variables, weight)
+            if one_process:
+                self._defer(original, grads, variables, more)
+            else:
+                self.reduce_and_apply(original, grads, variables, weight)
+
+    def _defer(self, original: Apply, grads: list[Gradient], variables: list[Variable], more: object) -> None:
+        """The step is being traced as one process. Each rank then makes the update from its parts of the gradients."""
+        leaves = tf.nest.flatten(more)
+
+        def apply(summands: recording.Summands, tensors: list[tf.Tensor]) -> None:
+            own = [tensors.pop(0) if tf.is_symbolic_tensor(leaf) else leaf for leaf in leaves]
+            given = original if more is None else functools.partial(original, more=tf.nest.pack_sequence_as(more, own))
+            with assigned(step_scope.current(), summands=summands):
+                self.reduce_and_apply(given, summands.gradients, variables, None)
+
+        grads = [g if g is None or isinstance(g, tf.IndexedSlices) else tf.convert_to_tensor(g) for g in grads]
+        recording.defer(recording.Update(grads, list(filter(tf.is_symbolic_tensor, leaves)), apply))
 
     def _build(self, given: Sequence[Variable] | None, count: int) -> list[Variable]:
         """Build the optimizer if need be, and return the variables that the gradients belong to."""
@@ -188,7 +214,10 @@ class Distributor:
             # All ranks hold the same average, so the chief's stands for them.
             factor = float(world.current().size == 1 or world.current().is_chief) if is_averaged else weights.value()
             return under_way.record(grads, variables, factor)
-        if not is_averaged:
+        summands = scope.summands if (scope := step_scope.current()) else None
+        if summands:
+            grads, forms = self.planner.as_they_are(grads, variables, summands.is_whole)
+        elif not is_averaged:
             grads, forms = self.planner.conform(grads, variables)
         if all(grad is None for grad in grads):
             return None

@@ -22,28 +22,11 @@ Original = Callable[..., Any]
 def across_ranks() -> Iterator[None]:
     """Make them act on the global batch, or say that they cannot, for the step being traced."""
     with contextlib.ExitStack() as stack:
-        for hook in hooks.MIX_EXAMPLES:
-            if hook.is_needed:
-                stack.enter_context(hook.installed(_mix))
         stack.enter_context(hooks.HISTOGRAM.installed(_histogram))
         stack.enter_context(hooks.DECIBELS.installed(_decibels))
         stack.enter_context(hooks.CHOOSE_AUGMENTATIONS.installed(_choose))
         stack.enter_context(hooks.DISTORT.installed(_distort))
         yield
-
-
-@tf.autograph.experimental.do_not_convert
-def _mix(original: Original, layer: keras.Layer, data: Any, training: bool = True, seed: Any = None) -> Any:
-    if step_scope.is_active() and seed is None:
-        seed = randomness.MixingSeed()
-        if training and (world.current().size > 1 or step_scope.micro_batching()):
-            differences.report(
-                f"{layer.name} ({type(layer).__name__}) mixes only the examples that a rank runs together, so the "
-                "result depends on the number of ranks and on micro_batch_size; apply it to whole batches in a "
-                "tf.data pipeline instead",
-                about=layer,
-            )
-    return original(layer, data, training, seed)
 
 
 def _sees_part_of_batch(layer: keras.Layer, statistic: str) -> bool:

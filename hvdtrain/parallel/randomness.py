@@ -18,7 +18,7 @@ from hvdtrain.backend import graphs, hooks, private
 from hvdtrain.parallel import batch_slice, step_scope, trial
 from hvdtrain.parallel.batch_slice import Integer, Slice
 from hvdtrain.parallel.buckets import Shape
-from hvdtrain.runtime import differences, world
+from hvdtrain.runtime import world
 
 Seed: TypeAlias = "int | keras.random.SeedGenerator | None"
 Number: TypeAlias = "float | tf.Tensor"
@@ -28,11 +28,6 @@ Draw = Callable[..., tf.Tensor]
 _FIRST, _SECOND = 0x85EBCA6B, 0xC2B2AE35
 _GOLDEN = 0x9E3779B1
 _BITS = 23
-# The operations of `tf.random` that draw from a state of their own.
-_UNKEYED_OPS = {
-    *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"),
-    *("RandomShuffle", "RandomGamma", "RandomPoissonV2", "Multinomial", "RngReadAndSkip"),
-}
 
 
 def _scramble(bits: tf.Tensor) -> tf.Tensor:
@@ -72,7 +67,7 @@ def _row_keys(count: tf.Tensor) -> tf.Tensor:
 
 def _as_vector(shape: Any) -> tf.Tensor:
     if tf.is_tensor(shape):
-        return tf.convert_to_tensor(shape, tf.int32)
+        return tf.cast(shape, tf.int32)
     return tf.stack([tf.cast(n, tf.int32) for n in shape])
 
 
@@ -95,7 +90,7 @@ def _follows_examples(shape: Any) -> bool:
     if tf.is_tensor(shape):
         if shape.shape == [0]:
             return False
-        known = tf.get_static_value(shape)
+        known = tf.get_static_value(shape, partial=True)
         rows = None if known is None else known[0]
     elif len(shape) == 0:
         return False
@@ -129,16 +124,6 @@ class _GivenSeed(SharedSeed):
 
     def next(self, ordered: bool = True) -> tf.Tensor:
         return self._seed
-
-
-class MixingSeed(keras.random.SeedGenerator):
-    """Seeds a layer that mixes examples, and has said so itself."""
-
-    def __init__(self) -> None:
-        """It needs no state variable either."""
-
-    def next(self, ordered: bool = True) -> tf.Tensor:
-        return _step_seed(batch_slice.current().start + 1)
 
 
 def _step_seed(owner: Integer) -> tf.Tensor:
@@ -265,17 +250,13 @@ def _categorical(
 
 
 def _shuffle(original: Draw, x: tf.Tensor, axis: int = 0, seed: Seed = None) -> tf.Tensor:
-    if not _is_keyed(seed) or isinstance(seed, MixingSeed):
+    if not _is_keyed(seed):
         return original(x, axis, seed)
     shape = keras.ops.shape(x := tf.convert_to_tensor(x))
-    if axis not in (0, -len(shape)) or not _follows_examples(shape):
-        return original(x, axis, SharedSeed())
-    if world.current().size > 1:
-        differences.report(
-            "keras.random.shuffle along the batch mixes only the examples of one rank, so the result depends on the "
-            "number of ranks; mix whole batches in a tf.data pipeline instead"
-        )
-    return original(x, axis, MixingSeed())
+    if axis in (0, -len(shape)) and _follows_examples(shape):
+        step_scope.differs_on_slices("a shuffle along the batch, as in MixUp, mixes only the examples of one rank")
+        return original(x, axis, _GivenSeed(_step_seed(batch_slice.current().start)))
+    return original(x, axis, SharedSeed())
 
 
 _KEYED: dict[str, Draw] = {
@@ -289,6 +270,23 @@ _KEYED: dict[str, Draw] = {
     "binomial": _binomial,
     "categorical": _categorical,
     "shuffle": _shuffle,
+}
+
+
+def _below_one(shape: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Rounding to 16 bits must not give 1."""
+    if dtype.size >= 4:
+        return tf.cast(_unit(shape), dtype)
+    return tf.minimum(
+        tf.cast(_unit(shape), dtype), tf.constant(1 - 2.0 ** (-8 if dtype == tf.bfloat16 else -11), dtype)
+    )
+
+
+_TENSORFLOWS: dict[str, Draw] = {
+    "random_uniform": _below_one,
+    "random_uniform_int": lambda shape, low, high: _KEYED["randint"](None, shape, low, high, low.dtype),
+    "random_standard_normal": lambda shape, dtype: _KEYED["normal"](None, shape, dtype=dtype),
+    "truncated_normal": lambda shape, dtype: _KEYED["truncated_normal"](None, shape, dtype=dtype),
 }
 
 
@@ -315,22 +313,27 @@ def _initialize(original: Callable[..., None], variable: keras.Variable, initial
         original(variable, initializer)
 
 
-def has_unkeyed_draws(graph: tf.Graph) -> bool:
-    return any(op.type in _UNKEYED_OPS for op in graphs.operations(graph))
-
-
-def warn_of_unkeyed(what: str) -> None:
-    if world.current().size > 1:
-        differences.report(
-            f"{what} is not keyed by example, so the result depends on the number of ranks; "
-            "draw with the functions of keras.random"
-        )
+def tensorflows_draw(name: str, stateless: Draw, *args: Any, **kwargs: Any) -> tf.Tensor:
+    """The keyed form of an operation of `tf.random`, given the `stateless` one that takes a seed first."""
+    if name == "random_shuffle":
+        return _shuffle(lambda x, _, seed: stateless(seed.next(), x), *args)
+    is_shape = name != "multinomial"
+    first = tf.convert_to_tensor(args[0], dtype_hint=tf.int32 if is_shape else None)
+    if not _follows_examples(first if is_shape else keras.ops.shape(first)):
+        return stateless(_step_seed(0), *args, **kwargs)
+    if name == "multinomial":
+        dtype = kwargs.get("output_dtype") or tf.int64
+        return row_by_row(lambda seed, row: stateless(seed.next(), row[None], args[1], **kwargs)[0], [first], dtype)
+    if name in _TENSORFLOWS:
+        return _TENSORFLOWS[name](first, *args[1:])
+    rows, dtype = [tf.range(first[0])], kwargs.get("dtype") or args[1].dtype
+    return row_by_row(lambda seed, _: stateless(seed.next(), first[1:], args[1], **kwargs), rows, dtype)
 
 
 def next_seed(original: Draw, generator: keras.random.SeedGenerator, ordered: bool = True) -> tf.Tensor:
     """Replaces `SeedGenerator.next`, so that ranks which share a seed never share a mask."""
     if step_scope.is_active():
-        warn_of_unkeyed("a draw from a seed that SeedGenerator.next gave")
+        step_scope.differs_on_slices("a draw from a seed that SeedGenerator.next gave is not keyed by example")
         return _step_seed(batch_slice.current().start + 1)
     seed = original(generator, ordered)
     rank = world.current().rank

@@ -12,7 +12,7 @@ import tensorflow as tf
 from hvdtrain.backend.attachments import Attachment
 from hvdtrain.backend.variables import host_copy
 from hvdtrain.parallel import batch_norm, broadcast, collectives, drift, same_layers
-from hvdtrain.runtime import control, differences, notices, world
+from hvdtrain.runtime import control, notices, world
 
 # Of a batch norm layer: the examples that it has seen on this rank since its statistics were last averaged.
 _EXAMPLES_SEEN = Attachment[int]("examples_seen")
@@ -21,24 +21,15 @@ _EXAMPLES_SEEN = Attachment[int]("examples_seen")
 class LocalStatistics:
     """The moving statistics of the batch norm layers that each see only their own rank's examples."""
 
-    def __init__(self, models: Sequence[keras.Layer]) -> None:
+    def __init__(self, models: Sequence[keras.Layer], *, in_our_steps: bool = True) -> None:
+        is_synchronised = batch_norm.is_synchronised if in_our_steps else batch_norm.is_always_synchronised
         layers = [layer for model in models for layer in batch_norm.training_layers(model)]
         self.layers = [
             layer
             for layer in dict.fromkeys(layers if world.current().size > 1 else ())
-            if layer.built and not batch_norm.is_synchronised(layer)
+            if layer.built and not is_synchronised(layer)
         ]
         self.variables = [v for layer in self.layers for v in layer.non_trainable_weights]
-
-    def warn(self) -> None:
-        if self.layers:
-            more = f" and {len(self.layers) - 1} more" if self.layers[1:] else ""
-            differences.report(
-                f"batch norm ({self.layers[0].name}{more}) is not synchronised: where it trains, it sees only each "
-                "rank's examples, so the result depends on the number of ranks; "
-                "call hvdtrain.sync_batch_norm(model) before compile, or freeze it",
-                about=self.layers[0],
-            )
 
     @contextlib.contextmanager
     def step_on(self, examples: int) -> Iterator[None]:
@@ -79,7 +70,7 @@ def align(model: keras.Model) -> None:
     """Make `model` the same on all ranks. Every rank must call."""
     if world.current().size == 1:
         return
-    statistics = LocalStatistics([model])
+    statistics = LocalStatistics([model], in_our_steps=False)
     local = {id(variable) for variable in statistics.variables}
     if drift.agree([drift.checksum(host_copy(v)) for v in model.weights if id(v) not in local]):
         same_layers.require_same(model)

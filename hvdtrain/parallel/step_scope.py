@@ -4,14 +4,18 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import keras
 import tensorflow as tf
 
 from hvdtrain.backend import hooks, xla
 from hvdtrain.parallel import batch_slice
+from hvdtrain.runtime import differences, source_lines, world
 from hvdtrain.runtime.scoped import assigned
+
+if TYPE_CHECKING:
+    from hvdtrain.parallel.partition.recording import Summands
 
 # In a micro-batch, whether all ranks run equally many of them, and so may make collectives.
 MicroBatching = Literal["independent", "in lockstep"]
@@ -37,6 +41,12 @@ class StepScope:
     # For a trial on one rank: gives the result of an allreduce or an allgather from this rank's input alone.
     simulate_collective: Callable[[tf.Tensor], tf.Tensor] | None = None
     uniform_shapes: bool = True  # if not, each rank may have padded its slice to a length of its own
+    differences: list[tuple[str, str | None]] = field(
+        default_factory=list
+    )  # from `differs_on_slices`, with their lines
+    weights_by_hand: bool = False  # it has given an optimizer a `weight`
+    needs_slices: bool = False  # it cannot be divided by its graph
+    summands: "Summands | None" = None  # of the update that a divided step is making
     has_whole_batch: bool = False  # the code that runs now has been given the rows of all ranks
 
 
@@ -88,7 +98,21 @@ def inside_step() -> Iterator[StepScope]:
 def _trace_cache_key(original: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
     """A `tf.function` traces to another graph inside a step than outside it, so the two must not share a trace."""
     key = original(*args, **kwargs)
-    return key._replace(context=(key.context, "hvdtrain", xla.is_tracing(), has_whole_batch())) if is_active() else key
+    return (
+        key._replace(context=(key.context, "hvdtrain", xla.is_tracing(), has_whole_batch(), world.current().size))
+        if is_active()
+        else key
+    )
+
+
+def differs_on_slices(message: str) -> None:
+    """Note what makes a step on slices differ from one process. A traced one can then be divided by its graph."""
+    if world.current().size == 1:
+        return
+    if _thread.step is None or tf.executing_eagerly() or _thread.micro_batching:
+        differences.report(message)
+    else:
+        _thread.step.differences.append((message, source_lines.innermost()))
 
 
 def is_gathered(values: tf.Tensor) -> tf.Tensor:

@@ -70,28 +70,16 @@ def begin_step(part: Slice, call: Integer = 0) -> None:
 # The terms of the loss
 
 
-def own_divisor(divisor: tf.Tensor) -> tf.Tensor:
-    """d[r], in float64. That of a filler is 0."""
-    divisor = tf.stop_gradient(tf.cast(divisor, tf.float64))
-    return tf.where(batch_slice.has_examples(), divisor, tf.zeros_like(divisor))
-
-
-def global_divisor(own: tf.Tensor) -> tf.Tensor:
-    """d. Every rank must call."""
-    return collectives.allreduce(own, "divisor")
-
-
 def rescaled(term: tf.Tensor, needed_share: Scale) -> tf.Tensor:
     factor = tf.math.divide_no_nan(tf.cast(needed_share, tf.float32), share())
     return tf.math.multiply_no_nan(term, tf.cast(factor, term.dtype))
 
 
-def rescaled_mean(
-    mean: tf.Tensor, divisor: tf.Tensor, total_of: Callable[[tf.Tensor], tf.Tensor] = global_divisor
-) -> tf.Tensor:
+def rescaled_mean(mean: tf.Tensor, divisor: tf.Tensor) -> tf.Tensor:
     """A term that this rank has divided by its own `divisor`. Every rank must call."""
-    own = own_divisor(divisor)
-    return rescaled(mean, tf.math.divide_no_nan(own, total_of(own)))
+    own = tf.stop_gradient(tf.cast(divisor, tf.float64))
+    own = tf.where(batch_slice.has_examples(), own, tf.zeros_like(own))
+    return rescaled(mean, tf.math.divide_no_nan(own, collectives.allreduce(own, "divisor")))
 
 
 def rescaled_sum(term: tf.Tensor) -> tf.Tensor:
@@ -227,7 +215,14 @@ class GradientWeights:
         if scope:
             scope.has_begun_backward = False
         self._headroom = _headroom(optimizer) if loss_is_weighted else 1
+        if scope and scope.summands:
+            # The step was divided by its graph, so the ranks' parts need only be added up.
+            counts, self._given, self._headroom = scope.summands.counts, None, world.current().size
+            self.before = None if counts is None else tf.cast(counts, tf.float32)
+            return
         if given is not None:
+            if scope:
+                scope.weights_by_hand = True
             given = tf.reshape(tf.cast(given, tf.float32), [])
             given = tf.where(batch_slice.has_examples(), given, 0.0) if scope else given
         self._given = self.before = given

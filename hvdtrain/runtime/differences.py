@@ -1,14 +1,7 @@
 """What becomes of a known difference from the one-process result: an error, or one warning without `strict`."""
 
-import contextlib
-from collections.abc import Iterator
-
 from hvdtrain.errors import InputError
-from hvdtrain.runtime import environment, notices
-from hvdtrain.runtime.scoped import assigned
-
-# The arguments of `report`.
-Report = tuple[str, object]
+from hvdtrain.runtime import environment, notices, source_lines
 
 
 class _Policy:
@@ -19,7 +12,6 @@ class _Policy:
         self._self_check: bool | None = None
         self._sync_batch_norm: bool | None = None
         self._is_suspended = False
-        self._reported: list[Report] | None = None
 
     def choose(self, *, strict: bool | None, self_check: bool | None, sync_batch_norm: bool | None = None) -> None:
         """Change the choices that are given, and keep the others."""
@@ -39,21 +31,21 @@ class _Policy:
     def wants_synchronised_batch_norm(self) -> bool:
         return environment.wants_synchronised_batch_norm() if self._sync_batch_norm is None else self._sync_batch_norm
 
-    def report(self, message: str, about: object = None, kind: str | None = None) -> None:
-        """Say why the result is not that of one process, as `notices.warn_once` would. Not collective."""
-        if self._reported is not None:
-            self._reported.append((message, about))
+    def report(self, message: str, about: object = None, kind: str | None = None, place: str | None = None) -> None:
+        """Say why the result is not that of one process: as an error, or once as a warning. Not collective.
+
+        Args:
+            place: The line of the user's source. By default it is the innermost one that is running.
+        """
         if notices.is_muted():
             return
+        place = place or source_lines.innermost()
+        text = f"{place}: {message}" if place else message
         if environment.is_strict() if self._strict is None else self._strict:
-            raise InputError(message)
-        notices.warn_once(message, about, kind)
-
-    @contextlib.contextmanager
-    def collected(self, reports: list[Report]) -> Iterator[None]:
-        """Add to `reports` what is reported in the block, even if the user has heard it before."""
-        with assigned(self, _reported=reports):
-            yield
+            raise InputError(
+                f"{text}. To accept the difference, pass strict=False to init or --no-strict to `hvdtrain run`"
+            )
+        notices.warn_once(text, about, kind or message)
 
     def forget(self) -> None:
         """Go back to the choices of a new process."""
@@ -66,5 +58,4 @@ suspend_self_check = _policy.suspend_self_check
 wants_self_check = _policy.wants_self_check
 wants_synchronised_batch_norm = _policy.wants_synchronised_batch_norm
 report = _policy.report
-collected = _policy.collected
 forget = _policy.forget

@@ -109,15 +109,17 @@ class _Membership:
             # The user already holds this frozen object, so it is changed in place.
             object.__setattr__(self.current(), "seed", seed)
 
-    @contextlib.contextmanager
-    def as_single_rank(self) -> Iterator[None]:
+    def as_single_rank(self) -> contextlib.AbstractContextManager[None]:
         """Report a world of size 1 to this thread, so that a step has no collectives. Loaders keep their slices."""
-        whole = self.current()
-        self._thread.world = dataclasses.replace(whole, size=1)
+        return self.seen_as(dataclasses.replace(self.current(), size=1))
+
+    @contextlib.contextmanager
+    def seen_as(self, other: World) -> Iterator[None]:
+        before, self._thread.world = self.current(), other
         try:
             yield
         finally:
-            self._thread.world = whole
+            self._thread.world = before
 
 
 # MPI starts only once in a process, so a process belongs to one world.
@@ -131,3 +133,4 @@ on_gpu = _membership.on_gpu
 first_seed = _membership.first_seed
 adopt_seed = _membership.adopt_seed
 as_single_rank = _membership.as_single_rank
+seen_as = _membership.seen_as

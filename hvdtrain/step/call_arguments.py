@@ -67,7 +67,10 @@ class Arguments:
     def replaced(self, leaves: Mapping[int, Any]) -> "Arguments":
         """With other leaves at these positions. One that was a NumPy array stays one."""
         kept = {at: np.asarray(new) if isinstance(self.leaves[at], np.ndarray) else new for at, new in leaves.items()}
-        return dataclasses.replace(self, leaves=[kept.get(at, leaf) for at, leaf in enumerate(self.leaves)])
+        return self.with_leaves(kept)
+
+    def with_leaves(self, leaves: Mapping[int, Any]) -> "Arguments":
+        return dataclasses.replace(self, leaves=[leaves.get(at, leaf) for at, leaf in enumerate(self.leaves)])
 
     def give_to(self, function: Callable[..., T]) -> T:
         args, values = tf.nest.pack_sequence_as(self._structure, self.leaves)

@@ -1,4 +1,4 @@
-"""Comparing a step that was split over the ranks with the same step taken whole, and explaining a difference."""
+"""Comparing a step that was split over the ranks with the same step taken whole."""
 
 import enum
 import math
@@ -6,9 +6,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-
-from hvdtrain.parallel import causes
-from hvdtrain.runtime.problem import Problem
 
 # A gradient that is far smaller than the largest may be all rounding, like that of a bias before batch norm.
 _SMALLEST_GRADIENT = 1e-2
@@ -38,12 +35,12 @@ class Value(NamedTuple):
 Results: TypeAlias = Mapping[Key, Value]
 
 
-def total(parts: Sequence[Results], factors: Sequence[float]) -> dict[Key, Value]:
-    """The sum of the ranks' gradients, each times its factor."""
+def total(parts: Sequence[Results]) -> dict[Key, Value]:
+    """The sum of the ranks' gradients."""
     sums: dict[Key, Value] = {}
-    for part, factor in zip(parts, factors, strict=True):
+    for part in parts:
         for key, value in part.items():
-            sums[key] = Value(value.vector * factor + (sums[key].vector if key in sums else 0))
+            sums[key] = Value(value.vector + (sums[key].vector if key in sums else 0))
     return sums
 
 
@@ -78,16 +75,3 @@ def describe(found: Mapping[Key, float]) -> str:
             more = f" (with {len(keys) - 1} more)" if keys[1:] else ""
             phrases.append(f"{kind.value.format(worst.name)} {amount}{more}")
     return ", and ".join(phrases)
-
-
-def likely_cause(found: Mapping[Key, float], whole: Results, unweighted: Results) -> Problem:
-    """`unweighted` is the plain sum of the ranks' gradients, which is right if the loss is a sum."""
-    kinds = {key.kind for key in found}
-    if Kind.VARIABLE in kinds:
-        return causes.STATE_FROM_OWN_EXAMPLES
-    if Kind.GRADIENT not in kinds:
-        return causes.ACROSS_EXAMPLES if Key(Kind.LOG, "loss") in found else causes.LOG_IS_NO_MEAN
-    as_sum = between(whole, unweighted)
-    if all(as_sum.get(key, 0.0) < size / 4 for key, size in found.items() if key.kind is Kind.GRADIENT):
-        return causes.SUMMED_BY_HAND
-    return causes.ACROSS_EXAMPLES if Kind.LOG in kinds else causes.OWN_GRADIENTS

@@ -32,7 +32,6 @@ class Contents(SavedContainers):
     def __init__(self, metric: keras.Metric) -> None:
         super().__init__()
         self.tf_variables: list[tf.Variable] = []
-        self.has_unbuilt_layers = False
         pending: list[tuple[Any, bool]] = [(metric, False)]
         seen = set()
         while pending:
@@ -45,8 +44,6 @@ class Contents(SavedContainers):
         """Returns what is in `thing`. A helper's own helpers are left out, as they may lead anywhere."""
         if isinstance(thing, tf.Variable):
             self.tf_variables.append(thing)
-        elif isinstance(thing, keras.Layer):
-            self.has_unbuilt_layers |= not thing.built
         elif isinstance(thing, (*MUTABLE, tuple, np.ndarray)):
             return [(member, in_helper) for member in self.add(thing)]
         elif isinstance(thing, keras.Metric):

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import itertools
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -16,22 +16,29 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.backend import composites, private, xla
+from hvdtrain.backend.attachments import Attachment
 from hvdtrain.backend.composites import AnyTensor
 from hvdtrain.backend.variables import Gradient, variables_of
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import batch_norm, batch_slice, sparse, static_shapes, step_scope
 from hvdtrain.parallel.collectives import Exchange
 from hvdtrain.parallel.gradient_plan import Form, form_of
+from hvdtrain.parallel.partition import meetings, recording
+from hvdtrain.parallel.partition.recording import Crossing, OwnRows
 from hvdtrain.runtime import differences
-from hvdtrain.step import single_example
+from hvdtrain.step import row_analysis, single_example, whole_networks
+from hvdtrain.step.call_arguments import Arguments
 from hvdtrain.step.pieces import Piece, Results, over_pieces
+
+# Of a model, by the form of a call's arguments: what its graph has shown.
+_READINGS = Attachment[dict[Hashable, tuple[frozenset[int], list[str]]]]("readings")
 
 
 def micro_batched(model: keras.Layer, size: int | None) -> Callable[..., Any]:
     """A function that computes what `model` does, and the same gradient, on at most `size` rows at a time.
 
     It costs one more forward pass. The result is exact if the model treats each row apart: batch norm that is not
-    frozen sees one micro-batch of each rank at a time. A loss that the model adds is taken as a mean over rows.
+    frozen sees one micro-batch of each rank at a time. A loss that the model adds is a mean or a sum over rows.
 
     Args:
         model: A Keras model or layer. Apart from scalar inputs, each input and output has a row for each example.
@@ -58,7 +65,6 @@ class MicroBatched:
     model: keras.Layer
     size: int
     call: Callable[..., Any]  # the model's own
-    sums: frozenset[int] = frozenset()  # which of the added losses are sums over rows, not means
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -67,6 +73,37 @@ class MicroBatched:
             # Keras passes `training` down from the calling layer, which will have returned before the second pass.
             kwargs.setdefault("training", outer.get_value("training"))
         return _Call(self, args, kwargs).outputs()
+
+
+def _added_sums(settings: MicroBatched, args: tuple[Any, ...], kwargs: dict[str, Any]) -> frozenset[int]:
+    """Which of the losses that the model adds are sums over rows, and not means. Reports code that mixes the rows."""
+    model, arguments = settings.model, Arguments.of(args, kwargs, {})
+    if whole_networks.treats_examples_apart(model):
+        return frozenset()
+
+    def losses(*args: Any, **kwargs: Any) -> object:
+        private.clear_losses(model)
+        outputs, added = settings.call(*args, **kwargs), added_losses(model)
+        private.clear_losses(model)
+        return added, outputs
+
+    def read() -> tuple[frozenset[int], list[str]]:
+        try:
+            graph, _ = row_analysis.traced(losses, arguments)
+        except Exception:
+            # The model runs only eagerly.
+            return frozenset(), []
+        sums = (
+            index for index, loss in enumerate(graph.structured_outputs[0]) if meetings.is_sum(graph.outputs[index])
+        )
+        return frozenset(sums), meetings.find(graph, only_if_stored=False)
+
+    known = _READINGS.get_or_make(model, dict)
+    sums, lines = known[form] = known.get(form := arguments.form()) or read()
+    for line in lines:
+        message = f"this combines the examples of one micro-batch of {model.name} only; leave micro-batches out"
+        differences.report(message, model, place=line)
+    return sums
 
 
 class _Rows:
@@ -103,14 +140,19 @@ class _Call:
         self._settings, self._model, self._inputs = settings, settings.model, _Rows((args, kwargs))
         if not self._inputs.tensors:
             raise InputError(f"{settings.model.name} was given nothing to split into micro-batches; give it tensors")
-        self._length = tf.shape(self._inputs.tensors[0])[0]
+        self._snapshot = batch_slice.snapshot() if step_scope.is_active() else None
+        self._slice = self._snapshot and self._snapshot.slice
+        self._all_rows = self._length = tf.shape(self._inputs.tensors[0])[0]
+        if not self._model.built:
+            self._build()
+        self._sums = _added_sums(settings, args, kwargs)
+        self._rows = OwnRows(self._inputs.tensors[0], in_one_block=True)
+        if recording.is_at_top():
+            self._take_own_rows()
         advice = f"the inputs of {self._model.name} differ in length; micro-batches need a row of each for each example"
         for tensor in self._inputs.tensors[1:]:
             static_shapes.require(tf.shape(tensor)[0] == self._length, advice)
-        self._snapshot = batch_slice.snapshot() if step_scope.is_active() else None
         self._in_lockstep = bool(self._snapshot or kwargs.get("training"))
-        if not self._model.built:
-            self._build()
         norms = batch_norm.training_layers(self._model)
         if norms and kwargs.get("training"):
             differences.report(
@@ -121,6 +163,8 @@ class _Call:
         # Synchronised batch norm needs equally many micro-batches on all ranks. In a step that holds even without
         # `training=True`, because a model may train its batch norm whatever it is told.
         self._in_lockstep &= any(map(batch_norm.is_synchronised, norms))
+        if self._in_lockstep and (scope := step_scope.current()):
+            scope.needs_slices |= bool(kwargs.get("training"))
         self._count = tf.maximum(-(-self._length // settings.size), 1)
         if self._in_lockstep and xla.is_tracing():
             self._count = static_shapes.largest(self._count)
@@ -128,7 +172,21 @@ class _Call:
             with Exchange("micro_batches") as exchange:
                 self._count = exchange.allreduce_max(self._count)
 
+    def _take_own_rows(self) -> None:
+        """The step is traced as one process, and each rank is to cut its own rows into micro-batches."""
+        inputs = self._inputs
+        if any(map(composites.is_composite, inputs.tensors)):
+            return self._rows.cancel()
+        positions = self._rows.cross(tf.range(self._length), Crossing.ROWS_IN)
+        inputs.tensors = [self._rows.cross(tensor, Crossing.ROWS_IN) for tensor in inputs.tensors]
+        inputs.scalars = [self._rows.cross(tensor, Crossing.WHOLE_IN) for tensor in inputs.scalars]
+        self._length = tf.size(positions)
+        start, examples = (tf.cast(n, tf.int64) for n in (tf.reduce_sum(positions[:1]), self._length))
+        self._slice = self._slice and self._slice._replace(start=start, examples=examples)
+        return None
+
     def _build(self) -> None:
+        self._in_lockstep = True
         args, kwargs = self._inputs.like([composites.rows(tensor, 0, 1) for tensor in self._inputs.tensors])
         with private.stop_recording(), self._in_pieces():
             self._settings.call(*args, **kwargs | ({"training": False} if "training" in kwargs else {}))
@@ -157,10 +215,17 @@ class _Call:
             *(results[i] for i in floats),
             *_float_values(self._inputs.tensors),
             *self._inputs.scalars,
-            *(variable.read_value() for variable in variables),
+            *(self._rows.cross(variable.read_value(), Crossing.WHOLE_IN) for variable in variables),
         )
         for index, result in zip(floats, attached, strict=True):
             results[index] = result
+        if recording.is_at_top():
+            losses = [
+                loss * self._share(index, self._length, self._all_rows)
+                for index, loss in enumerate(results[len(rows) :])
+            ]
+            results = [self._rows.cross(result, Crossing.ROWS_OUT) for result in results[: len(rows)]]
+            results += [self._rows.cross(loss, Crossing.SUMMAND_OUT) for loss in losses]
         private.clear_losses(self._model)
         keras.Layer.add_loss(self._model, results[len(rows) :])
         return self._outputs.like(list(map(composites.with_values, rows, results)))
@@ -190,11 +255,12 @@ class _Call:
 
     def _enter(self, piece: Piece) -> None:
         """Make the piece the slice that random layers and batch norm see."""
-        if self._snapshot is not None:
-            whole, draws = self._snapshot
+        if self._snapshot and (whole := self._slice):
             start, rows, length = (tf.cast(n, tf.int64) for n in (piece.start, piece.rows, self._length))
             first = whole.start * tf.maximum(length // tf.maximum(whole.examples, 1), 1)
-            batch_slice.assign(whole._replace(start=first + start, examples=rows * tf.sign(whole.examples)), draws)
+            batch_slice.assign(
+                whole._replace(start=first + start, examples=rows * tf.sign(whole.examples)), self._snapshot.draws
+            )
 
     def _run(self, tensors: list[AnyTensor], scalars: Sequence[tf.Tensor] = ()) -> Results:
         private.clear_losses(self._model)
@@ -206,14 +272,16 @@ class _Call:
         private.clear_losses(self._model)
         return Results(self._outputs.tensors, losses)
 
-    def _share(self, index: int, rows: tf.Tensor) -> tf.Tensor:
-        """The factor on the added loss number `index` of a piece with so many rows."""
-        share = tf.math.divide_no_nan(*(tf.cast(n, keras.config.floatx()) for n in (rows, self._length)))
-        return tf.sign(share) if index in self._settings.sums else share
+    def _share(self, index: int, rows: tf.Tensor, of: tf.Tensor | None = None) -> tf.Tensor:
+        """The factor on the added loss number `index` of a piece with so many rows, out `of` so many."""
+        share = tf.math.divide_no_nan(
+            *(tf.cast(n, keras.config.floatx()) for n in (rows, self._length if of is None else of))
+        )
+        return tf.sign(share) if index in self._sums else share
 
     def _forward(self, piece: Piece) -> Results:
         self._enter(piece)
-        outputs, losses = self._run(list(map(piece.cut, self._inputs.tensors)))
+        outputs, losses = self._run(list(map(piece.cut, self._inputs.tensors)), self._inputs.scalars)
         advice = f"an output of {self._model.name} does not have a row for each example, as micro-batches need"
         for output in outputs:
             static_shapes.require(tf.shape(output)[0] == tf.size(piece.picks), advice)

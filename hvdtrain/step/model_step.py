@@ -1,6 +1,5 @@
-"""A Keras model's `train_step` or `test_step`, run on this rank's slice of each batch."""
+"""A Keras model's `train_step` or `test_step`, shared among the ranks."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -13,13 +12,12 @@ from hvdtrain.backend.attachments import Attachment
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import batch_norm, keras_hooks, recurrent_state
 from hvdtrain.parallel.batch import Batch
-from hvdtrain.runtime import control, world
-from hvdtrain.step import loss_probe
+from hvdtrain.step import whole_networks
+from hvdtrain.step.choice import SharedStep
 from hvdtrain.step.loss_terms import LossTerms
 from hvdtrain.step.metric_states import MetricStates
 from hvdtrain.step.micro_batches import MicroBatched
-from hvdtrain.step.self_check import SelfCheck
-from hvdtrain.step.traced import Outcome, Step
+from hvdtrain.step.traced import Outcome
 
 T = TypeVar("T")
 
@@ -49,30 +47,45 @@ def require_compiled(model: keras.Model, action: str) -> None:
         raise InputError(f"the model is not compiled; call model.compile(...) before hvdtrain.{action}")
 
 
+def shared_step(model: keras.Model, name: str, function: Callable[[Batch], object], **options: Any) -> SharedStep:
+    """`function` runs the model's method with this `name`. The `options` are those of `SharedStep`."""
+
+    def on_slices(batch: Batch) -> bool:
+        # Dividing needs a graph of dense tensors to be quick.
+        lacks_graph = model.run_eagerly or tf.config.functions_run_eagerly() or structures.has_composites(batch.data)
+        return lacks_graph and whole_networks.has_stock_step(model, name)
+
+    return SharedStep(
+        function,
+        name=f"the {name} of {model.name}",
+        code=getattr(model, name),
+        on_slices=on_slices,
+        eager=model.run_eagerly,
+        jit_compile=bool(model.jit_compile),
+        request=keras_hooks.xla_request(model),
+        **options,
+    )
+
+
 class ModelStep:
     """Every rank must call each method."""
 
     def __init__(self, model: keras.Model, *, training: bool, uniform: bool, micro_batch_size: int | None) -> None:
         name = "train_step" if training else "test_step"
         self._model, self._training, self._method = model, training, getattr(model, name)
-        self._terms = LossTerms(model, uniform=uniform)
-        self._prepared = self._adds_losses = False
-        self._micro_batch_size, self._added_sums = micro_batch_size, frozenset[int]()
+        self._micro_batch_size, self._prepared = micro_batch_size, False
         stock = getattr(self._method, "__func__", None) is getattr(keras.Model, name)
-        function = functools.partial(self._in_micro_batches, micro_batch_size) if micro_batch_size else self._whole
-        self._step = Step(
-            function,
+        self._step = shared_step(
+            model,
+            name,
+            functools.partial(self._in_micro_batches, micro_batch_size) if micro_batch_size else self._whole,
+            uniform=uniform,
             listed=[model],
             metrics=MetricStates(
                 lambda: model.metrics, lambda: getattr(private.compiled_loss(model), "metrics", []), stock=stock
             ),
-            terms=self._terms,
-            eager=model.run_eagerly,
-            jit_compile=bool(model.jit_compile),
-            request=keras_hooks.xla_request(model),
+            terms=LossTerms(model, uniform=uniform),
         )
-        # A fault of the model or its loss shows in training and in validation, until the model is compiled again.
-        self._check = SelfCheck(self._step, f"the {name} of {model.name}", private.loss_tracker(model, None))
 
     @classmethod
     def of(
@@ -90,39 +103,20 @@ class ModelStep:
         return self._step.optimizers
 
     def several(self, batches: list[Batch]) -> list[Outcome]:
-        # Ranks whose shapes differ cut the batches into other runs, so the check must come before the cut.
-        with self._check.before(batches[0]):
-            return self._step.several(batches)
+        return self._step.several(batches)
 
     def build_eagerly(self, batch: Batch) -> None:
-        """An eager step creates its variables only when it runs. The caller must overwrite this step's update."""
-        self._step(batch)
+        self._step.build_eagerly(batch)
 
     def prepare(self, batch: Batch) -> None:
-        """Build the model, and find out how its loss reduces. No variable changes."""
+        """Build the model, and choose how the ranks share the step. No variable changes."""
         if self._prepared:
             return
         recurrent_state.prepare(self._model, batch, in_micro_batches=bool(self._micro_batch_size))
-        sample, callable_model = batch, type(self._model).call is not keras.Model.call
-        if size := self._micro_batch_size:
-            part = batch._slice._replace(examples=min(batch.count, size))
-            sample = dataclasses.replace(batch, data=structures.rows(batch.data, 0, size), _slice=part)
-        if not self.eager:
-            self._step.trace(batch)
-        elif not self._model.built and callable_model:
-            self._model(keras.utils.unpack_x_y_sample_weight(sample.data)[0])
-        if size and callable_model and (self.eager or self._adds_losses):
-            self._added_sums = control.broadcast("the first step", loss_probe.find_added_sums(self._model, sample))
-        # An eager step has not run yet, so nothing is known of its terms.
-        unseen = self.eager and self._model.built and private.compiled_loss(self._model) is not None
-        if world.current().size > 1 and (self._terms.opaque or unseen):
-            self._terms.sums = control.broadcast(
-                "the first step",
-                loss_probe.find_sums(self._model, self._terms, sample, training=self._training),
-            )
-        if (self._terms.sums or self._added_sums) and not self.eager:
-            self._step.forget_traces()
-            self._step.trace(batch)
+        if self.eager and not self._model.built and type(self._model).call is not keras.Model.call:
+            rows = structures.rows(batch.data, 0, self._micro_batch_size) if self._micro_batch_size else batch.data
+            self._model(keras.utils.unpack_x_y_sample_weight(rows)[0])
+        self._step.prepare(batch)
         self._prepared = True
 
     def _whole(self, batch: Batch) -> object:
@@ -137,9 +131,7 @@ class ModelStep:
             if layer is not self._model:
                 return original(layer, *args, **kwargs)
             calls.append(layer)
-            outputs = MicroBatched(layer, size, functools.partial(original, layer), self._added_sums)(*args, **kwargs)
-            self._adds_losses |= bool(private.stored_losses(layer))
-            return outputs
+            return MicroBatched(layer, size, functools.partial(original, layer))(*args, **kwargs)
 
         with hooks.CALL_MODEL.installed(call, on=type(self._model)):
             logs = self._method(batch.data)

@@ -8,8 +8,6 @@ import tensorflow as tf
 
 from hvdtrain.backend import composites, xla
 from hvdtrain.backend.composites import AnyTensor
-from hvdtrain.errors import InputError
-from hvdtrain.parallel import randomness
 
 
 class Piece(NamedTuple):
@@ -49,11 +47,6 @@ def over_pieces(function: Callable[[Piece], Results], length: tf.Tensor, count: 
         return _combined(run(number, tf.range(size_of(number >= first_long))) for number in tf.range(count))
     specs = tf.TensorSpec([], tf.int32), tf.TensorSpec([None], tf.int32)
     traced = tf.function(run, autograph=False).get_concrete_function(*specs)
-    if randomness.has_unkeyed_draws(traced.graph):
-        raise InputError(
-            "a micro-batch is run twice, and tf.random would draw other numbers the second time; "
-            "draw with keras.random or a Keras layer"
-        )
     if not xla.is_tracing():
         return _in_a_loop(traced, tf.constant(0), count, lambda number: tf.range(size_of(number >= first_long)))
     # A loop under XLA has the same shapes in every pass, so the short and the long pieces each get their own.

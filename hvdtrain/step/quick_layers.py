@@ -10,6 +10,8 @@ from keras.layers import BatchNormalization
 
 from hvdtrain.backend import hooks, xla
 from hvdtrain.parallel import batch_norm
+from hvdtrain.parallel.partition import recording
+from hvdtrain.parallel.partition.recording import Crossing, OwnRows
 from hvdtrain.runtime import world
 
 Original = Callable[..., tf.Tensor]
@@ -38,6 +40,16 @@ def _normalize(
     training: bool | None = None,
     mask: tf.Tensor | None = None,
 ) -> tf.Tensor:
+    if training and layer.trainable and recording.is_at_top() and not batch_norm.is_synchronised(layer):
+        rows = OwnRows(inputs)
+        inputs, mask = (None if tensor is None else rows.cross(tensor, Crossing.ROWS_IN) for tensor in (inputs, mask))
+        return rows.cross(_by_one_kernel(original, layer, inputs, training, mask), Crossing.ROWS_OUT)
+    return _by_one_kernel(original, layer, inputs, training, mask)
+
+
+def _by_one_kernel(
+    original: Original, layer: BatchNormalization, inputs: tf.Tensor, training: bool | None, mask: tf.Tensor | None
+) -> tf.Tensor:
     """Keras trains batch norm by a dozen passes over the images. TensorFlow has one kernel for it."""
     if not (training is True and mask is None and _is_fusable(layer, inputs)):
         return original(layer, inputs, training, mask)
@@ -57,7 +69,7 @@ def _normalize(
 
 
 def _is_fusable(layer: BatchNormalization, inputs: tf.Tensor) -> bool:
-    crosses_ranks = batch_norm.is_synchronised(layer) and world.current().size > 1
+    crosses_ranks = batch_norm.is_synchronised(layer) and (world.current().size > 1 or recording.is_at_top())
     is_stock = type(layer) is BatchNormalization and not (layer.renorm or crosses_ranks)
     is_float32 = layer.compute_dtype == layer.variable_dtype == "float32" and inputs.dtype == tf.float32
     is_images = isinstance(inputs, tf.Tensor) and inputs.shape.rank == 4 and layer.axis in (-1, 3)

@@ -23,14 +23,12 @@ class Rollback:
 
     Attributes:
         created: The variables that trials have made, as an eager step does when it first runs.
-        drew_unkeyed: Whether a trial has drawn from the state of `tf.random`.
     """
 
     def __init__(self, variables: Sequence[tf.Variable], python: PythonState) -> None:
         self._python, self._generators = python, GlobalGenerators()
         self.saved = [(variable, host_copy(variable)) for variable in variables]
         self.created: list[tf.Variable] = []
-        self.drew_unkeyed = False
 
     @contextlib.contextmanager
     def undone(self, changes: list[tuple[tf.Variable, np.ndarray, np.ndarray]]) -> Iterator[None]:
@@ -43,7 +41,6 @@ class Rollback:
                 self._generators.replayed() as seeds,
                 tf.variable_creator_scope(self._create),
                 tf.summary.record_if(False),
-                hooks.OPERATION_SEED.installed(self._operation_seed),
                 hooks.NEXT_ELEMENT.installed(_refuse_to_read),
             ):
                 yield
@@ -64,13 +61,6 @@ class Rollback:
             with tf.init_scope():
                 self.saved.append((variable, host_copy(variable)))
         return variable
-
-    def _operation_seed(self, original: Callable[..., int], context: object) -> int:
-        """A seed that leaves TensorFlow's own sequence of seeds where it was."""
-        if not trial.current():
-            return original(context)
-        self.drew_unkeyed = True
-        return 1
 
 
 def _refuse_to_read(original: Callable[..., object], iterator: object) -> object:

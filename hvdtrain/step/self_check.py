@@ -1,4 +1,4 @@
-"""Finding out whether a step gives the one-process result, by trying it on a few real examples.
+"""Finding out whether a step on slices gives the one-process result, by trying it on a few real examples.
 
 Every rank runs the step on all of those examples by itself, as one process would. Then two ranks run it on unequal
 parts of them, and the others on a filler. Both trials are eager, which costs far less than another trace or another
@@ -16,7 +16,7 @@ import tensorflow as tf
 from hvdtrain.backend import composites, hooks, structures
 from hvdtrain.backend.structures import Array, Nested
 from hvdtrain.backend.variables import host_copy, key_of
-from hvdtrain.parallel import broadcast, randomness, sketch, trial
+from hvdtrain.parallel import broadcast, sketch, trial
 from hvdtrain.parallel.batch import Batch
 from hvdtrain.parallel.batch_slice import Slice
 from hvdtrain.parallel.trial import TOPIC, Draws, Trial
@@ -54,41 +54,29 @@ def _can_split(batch: Batch) -> bool:
 
 
 class SelfCheck:
-    """`name` is what a warning calls the step. Steps with the same `owner` share one warning."""
-
-    def __init__(self, step: Step, name: str, owner: object = None) -> None:
-        self._step, self._name, self._owner = step, name, step if owner is None else owner
+    def __init__(self, step: Step, name: str) -> None:
+        self._step, self._name = step, name
         self._calls, self._is_over, self._has_passed = 0, False, False
+        self._failure: str | None = None
 
-    @contextlib.contextmanager
-    def before(self, batch: Batch) -> Iterator[None]:
-        """Surround each real step, once all ranks hold the same variables. Every rank must call."""
-        failure = None
-        if not self._is_over and _can_split(batch):
-            self._calls += 1
-            failure = self._check(batch, _EXAMPLES[self._calls]) if self._calls in _EXAMPLES else None
-        yield
-        # This waits for the real step, since a fault of the step itself needs no warning before its error.
-        if failure and not self._has_passed:
-            differences.report(
-                f"{self._name} could not be compared with one process, because it fails when it runs eagerly on a few "
-                f"examples ({failure}); check it with `hvdtrain verify`, and pass self_check=False to init"
-            )
-
-    def _check(self, batch: Batch, most: int) -> str | None:
-        """Report any difference. Returns the reason if the step could not be tried."""
+    def difference(self, batch: Batch) -> str | None:
+        """Call before each real step, once all ranks hold the same variables. Every rank must call, and gets the same."""
+        if self._is_over or not _can_split(batch):
+            return None
+        self._calls += 1
+        if self._calls not in _EXAMPLES:
+            return None
         self._is_over = True
         if not self._step.eager:
             self._step.trace(batch)
-        # If tracing has found a difference, the user has had a warning already.
-        is_wanted = differences.wants_self_check() and not self._step.known_differences
         values = map(composites.values_of, structures.leaves(batch.data))
         length = sum(tensor.shape.num_elements() for tensor in values) // max(batch.count, 1)
-        counts, wishes, lengths = zip(*control.allgather(TOPIC, (batch.count, is_wanted, length)), strict=True)
+        own = batch.count, differences.wants_self_check(), length
+        counts, wishes, lengths = zip(*control.allgather(TOPIC, own), strict=True)
         if not all(wishes):
             return None
         with loaders.paused():
-            return self._compare(batch, counts, most, is_large=max(lengths) > _LARGE_EXAMPLE)
+            return self._compare(batch, counts, _EXAMPLES[self._calls], is_large=max(lengths) > _LARGE_EXAMPLE)
 
     def _compare(self, batch: Batch, counts: Sequence[int], most: int, *, is_large: bool) -> str | None:
         root, count = counts.index(max(counts)), max(counts)
@@ -110,11 +98,21 @@ class SelfCheck:
             except _Failed as failure:
                 reason = str(failure)
             else:
-                differs = comparison.report(self._name, self._owner)
+                found = next(filter(None, control.allgather(TOPIC, comparison.difference())), None)
                 may_hide = comparison.has_users_code or comparison.is_open
-                self._is_over, self._has_passed = differs or not any(control.allgather(TOPIC, may_hide)), True
-                return None
-        return reason
+                self._is_over, self._has_passed = bool(found) or not any(control.allgather(TOPIC, may_hide)), True
+                return found
+        self._failure = None if self._has_passed else reason
+        return None
+
+    def say_if_failed(self) -> None:
+        """Call after the real step, since a fault of the step itself needs no warning before its error."""
+        if self._failure:
+            notices.warn(
+                f"{self._name} could not be compared with one process, because it fails when it runs eagerly on a few "
+                f"examples ({self._failure}); check it with `hvdtrain verify`, and pass self_check=False to init"
+            )
+        self._failure = None
 
 
 class _Failed(Exception):
@@ -129,9 +127,7 @@ class _Comparison:
         self._save()
         self._loss_factor, self.is_open = 1.0, False
         self._draws = None if step.eager else Draws()
-        self._reports: list[differences.Report] = []
         self._whole: Results = {}
-        self._gradients: list[Results] = []  # the parts of the two ranks
         self._found: dict[Key, float] = {}
 
     def _save(self) -> None:
@@ -158,12 +154,12 @@ class _Comparison:
         with _together():
             own = self._as_rank()
         gradients = {key: value for key, value in own.items() if key.kind is Kind.GRADIENT}
-        self._gradients = [control.broadcast(TOPIC, gradients, root) for root in (0, 1)]
+        parts = [control.broadcast(TOPIC, gradients, root) for root in (0, 1)]
         split = {key: value for key, value in own.items() if key not in gradients}
         with _together():
             if self._draws and self._draws.revised:
                 self._whole = self._as_one_process()
-            self._found = self._beyond_rounding(split | findings.total(self._gradients, (1, 1)), left_open)
+            self._found = self._beyond_rounding(split | findings.total(parts), left_open)
 
     def _try_whole(self) -> None:
         for factor in _LOSS_FACTORS:
@@ -174,26 +170,8 @@ class _Comparison:
             if all(control.allgather(TOPIC, all(np.isfinite(vector).all() for vector in gradients))):
                 return
 
-    def report(self, name: str, owner: object) -> bool:
-        """Returns whether there was a difference."""
-        if any(control.allgather(TOPIC, self._rollback.drew_unkeyed)):
-            randomness.warn_of_unkeyed("a draw from tf.random")
-            return True
-        message = None
-        if self._found:
-            unweighted = findings.total(self._gradients, [self._size / part for part in self._parts])
-            cause, fix = findings.likely_cause(self._found, self._whole, unweighted)
-            message = (
-                f"{name} gives another result on {world.current().size} ranks than in one process: on {self._size} "
-                f"examples, {findings.describe(self._found)}. Most likely {cause}; {fix}"
-            )
-        message = next(filter(None, control.allgather(TOPIC, message)), None)
-        if message and self._reports:
-            # The step has itself said why, which is more exact.
-            differences.report(*self._reports[0])
-        elif message:
-            differences.report(message, owner, kind=TOPIC)
-        return bool(message)
+    def difference(self) -> str | None:
+        return f"on {self._size} examples, {findings.describe(self._found)}" if self._found else None
 
     def _beyond_rounding(self, split: Results, left_open: float) -> dict[Key, float]:
         sizes = findings.between(self._whole, split)
@@ -261,10 +239,9 @@ class _Comparison:
     def _quiet_and_eager(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(notices.muted())
-            stack.enter_context(differences.collected(self._reports))
             stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
             tf.config.run_functions_eagerly(True)
-            # Batch norm that is not synchronised has a warning of its own, and must not hide another difference.
+            # Batch norm that is not synchronised was chosen to differ, and must not hide another difference.
             for variable, value in zip(self._local.variables, self._chiefs_statistics, strict=True):
                 variable.assign(value)
             for layer in self._local.layers:

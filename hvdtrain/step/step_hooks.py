@@ -7,9 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.backend import graphs, hooks, xla
+from hvdtrain.backend import hooks, xla
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import (
+    batch_draws,
     float8,
     preprocessing_layers,
     randomness,
@@ -21,7 +22,7 @@ from hvdtrain.parallel import (
 )
 from hvdtrain.parallel.optimizer import DistributedOptimizer
 from hvdtrain.parallel.step_scope import StepScope
-from hvdtrain.runtime import differences, world
+from hvdtrain.runtime import world
 from hvdtrain.step import quick_layers
 from hvdtrain.step.loss_terms import LossTerms
 
@@ -29,6 +30,7 @@ from hvdtrain.step.loss_terms import LossTerms
 @contextlib.contextmanager
 def step_context(terms: LossTerms | None) -> Iterator[StepScope]:
     """A step without `terms` has no loss and no optimizer, as in `predict`."""
+    batch_draws.install()
     with contextlib.ExitStack() as stack:
         scope = stack.enter_context(step_scope.inside_step())
         stack.enter_context(randomness.keyed())
@@ -62,16 +64,3 @@ def _distribute_and_apply(
             "pass it to hvdtrain.DistributedOptimizer"
         )
     return DistributedOptimizer(optimizer).apply(*args, **kwargs)
-
-
-def warn_of_local_operations(graph: tf.Graph, *, has_averaged: bool) -> None:
-    """Name what a traced step does that depends on the number of ranks."""
-    if randomness.has_unkeyed_draws(graph):
-        randomness.warn_of_unkeyed("a draw from tf.random")
-    # The self-check sees clipping only if its few examples reach the limit.
-    is_local = world.current().size > 1 and not has_averaged
-    if is_local and any("clip_by_global_norm" in op.name for op in graphs.operations(graph)):
-        differences.report(
-            "tf.clip_by_global_norm in a step sees one rank's gradients, so the result depends on the number of "
-            "ranks; give the optimizer global_clipnorm instead, or clip what hvdtrain.average_gradients returns"
-        )

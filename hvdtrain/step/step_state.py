@@ -44,7 +44,7 @@ class StepState:
         return self._names[key_of(variable)]
 
     def local_batch_norm(self) -> LocalStatistics:
-        """The layers of which a run warns that they are not synchronised."""
+        """The layers that were chosen not to be synchronised."""
         return LocalStatistics([item for item in self._listed if isinstance(item, keras.Layer)])
 
     def compute_dtypes(self) -> set[str]:

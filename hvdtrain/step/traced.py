@@ -14,22 +14,26 @@ from hvdtrain.backend.attachments import Attachment
 from hvdtrain.backend.composites import AnyTensor
 from hvdtrain.backend.python_state import PythonState
 from hvdtrain.backend.xla import Request
+from hvdtrain.errors import Explained
 from hvdtrain.parallel import recurrent_state, static_shapes, weighting
 from hvdtrain.parallel.batch import Batch, counters_of
 from hvdtrain.parallel.batch_slice import Slice
 from hvdtrain.parallel.compilation import Compilation
-from hvdtrain.runtime import differences, world
+from hvdtrain.parallel.step_scope import StepScope
+from hvdtrain.runtime import world
 from hvdtrain.runtime.watch import pace
 from hvdtrain.step import aggregation, single_example, step_hooks
 from hvdtrain.step.loss_terms import LossTerms
 from hvdtrain.step.metric_states import Logs, MetricStates
 from hvdtrain.step.step_state import StepState
 
-# A traced function of a batch's tensors and its `_Numbers`.
+# A traced function of a batch's tensors and its `Numbers`.
 Graph: TypeAlias = tf.types.experimental.ConcreteFunction
 
 # Of a graph: the one that runs it on several batches.
 _REPEATED = Attachment[Graph]("repeated")
+# Of a graph: that of the function alone.
+_BODY = Attachment[Graph]("body")
 
 
 class Outcome(NamedTuple):
@@ -39,7 +43,7 @@ class Outcome(NamedTuple):
     running: Logs
 
 
-class _Numbers(NamedTuple):
+class Numbers(NamedTuple):
     """A batch's numbers as vectors of int64.
 
     They are grouped by how often they change, because XLA compiles again for each value of a vector that sets a shape.
@@ -50,15 +54,40 @@ class _Numbers(NamedTuple):
     place: tf.Tensor  # the other fields of the slice, and the number of earlier calls on this batch
 
     @classmethod
-    def of(cls, batch: Batch, call: int) -> "_Numbers":
+    def of(cls, batch: Batch, call: int) -> "Numbers":
         epoch, place = transfer.constant(batch.epoch, batch.ends_epoch), transfer.constant(*batch._slice[1:], call)
         return cls(counters_of(batch), epoch, place)
 
     def slice(self) -> Slice:
         return Slice(self.counters[0], *tf.unstack(self.place)[:-1])
 
+    def of_whole_batch(self) -> "Numbers":
+        """As they would be in one process."""
+        _, _, size, *others = tf.unstack(self.place)
+        return self._replace(place=tf.stack([tf.zeros_like(size), size, size, *others]))
 
-_NUMBERS = _Numbers(*(tf.TensorSpec([length], tf.int64) for length in (2, 2, len(Slice._fields))))
+
+NUMBERS = Numbers(*(tf.TensorSpec([length], tf.int64) for length in (2, 2, len(Slice._fields))))
+
+
+class Form(NamedTuple):
+    """What batches must share to share a trace.
+
+    Attributes:
+        kinds: The batch's structure, with the type of each leaf.
+        is_single: Whether a rank may have a single row, in a step that convolves: see `single_example`.
+        rows: The length of each leaf, for code that needs to know it as it is traced.
+        groups: If the batch is whole on every rank, the first leaf that is as long as each.
+    """
+
+    kinds: object
+    is_single: bool
+    rows: tuple[int, ...] | None = None
+    groups: tuple[int, ...] | None = None
+
+    def with_rows(self, specs: list[tf.TypeSpec]) -> list[tf.TypeSpec]:
+        pairs = zip(specs, self.rows or [None] * len(specs), strict=True)
+        return [tf.TensorSpec([n, *s.shape[1:]], s.dtype) if isinstance(s, tf.TensorSpec) else s for s, n in pairs]
 
 
 class Step:
@@ -69,7 +98,7 @@ class Step:
 
     Attributes:
         optimizers: Those that the function has been seen to apply.
-        known_differences: What tracing has reported as differing from one process.
+        scope: The record of the last trace.
     """
 
     def __init__(
@@ -91,13 +120,13 @@ class Step:
         self._eager = eager
         self._autograph = autograph
         self._compilation = Compilation(request, enabled=jit_compile, retrace=self.forget_traces)
-        self._needs_retrace = self._has_averaged = False
+        self._needs_rows = False
         self._convolves = False  # if so, a batch of one row needs a trace of its own: see `single_example`
         self._state_rows: dict[str, int] = {}
         self.optimizers: list[keras.Optimizer] = []
-        self.known_differences: list[differences.Report] = []
+        self.scope = StepScope()
         self._traces: dict[str, tuple[list[tf.TypeSpec], Graph]] = {}
-        self._served: dict[str, Graph] = {}  # by the form of each batch that has been run
+        self._served: dict[str, Graph] = {}  # by the shapes of each batch that has been run
 
     @property
     def eager(self) -> bool:
@@ -106,25 +135,28 @@ class Step:
     def __call__(self, batch: Batch, call: int = 0) -> Any:
         """`call` counts the steps already taken on this batch."""
         static_shapes.has_examples().assign(min(batch.count, 1))
-        numbers = _Numbers.of(batch, call)
+        numbers = Numbers.of(batch, call)
         if self.eager:
             pace.advance()
-            compute = functools.partial(self._compute, batch.data, batch.count <= 1)
-            return self._surround(compute, self.state(), structures.leaves(batch.data), numbers)
+            return self._run_eagerly(batch, numbers)
 
-        form, tensors = _form_of(batch), structures.components(batch.data)
+        shapes, tensors = _shapes_of(batch), structures.components(batch.data)
 
         def run() -> Any:
-            graph = self._served.get(form) or self.trace(batch)
+            graph = self._served.get(shapes) or self.trace(batch)
             recurrent_state.require_whole_batch(self._state_rows, batch.size)
             # The ordinary call would check again that the arguments fit, which takes longer than a small step.
             result = private.call_flat(graph, [*tensors, *numbers], graph.captured_inputs)
-            self._served[form] = graph
+            self._served[shapes] = graph
             return result
 
         # XLA compiles again for each new shape.
-        with contextlib.nullcontext() if form in self._served else pace.patient():
+        with contextlib.nullcontext() if shapes in self._served else pace.patient():
             return self._compilation.run(run)
+
+    def _run_eagerly(self, batch: Batch, numbers: Numbers) -> Any:
+        compute = functools.partial(self._compute, batch.data, batch.count <= 1)
+        return self._surround(compute, self.state(), structures.leaves(batch.data), numbers)
 
     def several(self, batches: Sequence[Batch]) -> list[Outcome]:
         """A step on each of `batches`. Neighbours with the same shapes share one call where that can be done."""
@@ -133,8 +165,8 @@ class Step:
     def _in_one_call(self, batches: Sequence[Batch]) -> list[Outcome]:
         if len(batches) == 1:
             return [self(batches[0])]
-        first = [] if _form_of(batches[0]) in self._served else [self(batches[0])]
-        rest, graph = batches[len(first) :], self._served.get(_form_of(batches[0]))
+        first = [] if _shapes_of(batches[0]) in self._served else [self(batches[0])]
+        rest, graph = batches[len(first) :], self._served.get(_shapes_of(batches[0]))
         # Ragged and sparse tensors hold other numbers of values in each batch, so they cannot be stacked.
         if (
             self.eager
@@ -145,7 +177,7 @@ class Step:
             return first + list(map(self, rest))
         recurrent_state.require_whole_batch(self._state_rows, rest[0].size)
         static_shapes.has_examples().assign(min(rest[0].count, 1))
-        arguments = ([*structures.leaves(batch.data), *_Numbers.of(batch, 0)] for batch in rest)
+        arguments = ([*structures.leaves(batch.data), *Numbers.of(batch, 0)] for batch in rest)
         results = repeated(list(map(tf.stack, zip(*arguments, strict=True))))
         by_step = zip(*map(tf.unstack, tf.nest.flatten(results)), strict=True)
         outcomes = [tf.nest.pack_sequence_as(results, list(values)) for values in by_step]
@@ -180,39 +212,66 @@ class Step:
     def trace(self, batch: Batch) -> Graph:
         """The graph for batches like this one. Tracing builds the variables, and changes none."""
         self._compilation.consider(tensors := structures.leaves(batch.data))
-        kinds = structures.apply(composites.kind_of, batch.data)
-        is_single = batch.count <= 1
-        specs, graph = self._traces.get(self._key(kinds, is_single), ([], None))
+        specs, graph = self._traces.get(self._key(batch), ([], None))
         if graph and all(spec.is_compatible_with(t) for spec, t in zip(specs, tensors, strict=True)):
             return graph
         wanted = list(map(composites.spec_of, tensors))
         if specs:
             # An axis that has changed once is left open, which bounds the number of traces.
             wanted = [new.most_specific_common_supertype([old]) for new, old in zip(wanted, specs, strict=True)]
-        graph = self._trace(kinds, is_single, wanted)
-        if self._needs_retrace:
-            graph = self._trace(kinds, is_single, wanted)
-        self._traces[self._key(kinds, is_single)] = wanted, graph
+        try:
+            graph = self._trace(self._form(batch), wanted)
+        except (TypeError, ValueError) as error:
+            # Code such as `x.shape[0]` works in Keras where the batches have one length.
+            if self._needs_rows or isinstance(error, Explained) or not self._fixed_rows(batch):
+                raise
+            self._needs_rows = True
+            graph = None
+        graph = graph or self._trace(self._form(batch), wanted)
+        self._traces[self._key(batch)] = wanted, graph
         return graph
 
-    def _key(self, kinds: object, is_single: bool) -> str:
-        return repr((kinds, is_single and self._convolves))
+    def body(self, batch: Batch) -> tf.Graph:
+        """The graph of the function alone."""
+        return _BODY.get(self.trace(batch)).graph  # type: ignore[union-attr]
 
-    def _trace(self, structure: object, is_single: bool, specs: list[tf.TypeSpec]) -> Graph:
-        def compute(tensors: list[AnyTensor], numbers: _Numbers) -> Any:
-            # TensorFlow's own random operations cannot be keyed, but need not repeat on every rank.
+    def _form(self, batch: Batch) -> Form:
+        rows = self._fixed_rows(batch) if self._needs_rows else None
+        return Form(structures.apply(composites.kind_of, batch.data), batch.count <= 1, rows)
+
+    def _fixed_rows(self, batch: Batch) -> tuple[int, ...] | None:
+        """None where the function cannot be told the lengths of the global batch."""
+        return tuple(leaf.shape[0] for leaf in structures.leaves(batch.data)) if world.current().size == 1 else None
+
+    def _key(self, batch: Batch) -> str:
+        form = self._form(batch)
+        return repr(form._replace(is_single=form.is_single and self._convolves))
+
+    def _traced(self, function: Callable[..., Any], specs: list[tf.TypeSpec]) -> Graph:
+        def trace() -> Graph:
+            traced = tf.function(function, autograph=False, jit_compile=self._compilation.enabled)
+            return traced.get_concrete_function(specs, NUMBERS)
+
+        self.scope = StepScope() if self.scope.needs_retrace else self.scope
+        graph = trace()
+        return trace() if self.scope.needs_retrace else graph
+
+    def _trace(self, form: Form, specs: list[tf.TypeSpec]) -> Graph:
+        def compute(tensors: list[AnyTensor], numbers: Numbers) -> Any:
+            # A random operation that is not keyed need not repeat on every rank.
             graphs.current().seed = world.current().seed + world.current().rank
-            return self._compute(structure, is_single, tensors, numbers)
+            return self._compute(form.kinds, form.is_single, tensors, numbers)
 
-        traced = functools.partial(tf.function, autograph=False, jit_compile=self._compilation.enabled)
-        # It is traced by itself first, because `_surround` must know every metric that it builds.
-        with differences.collected(self.known_differences):
-            inner = traced(compute).get_concrete_function(specs, _NUMBERS)
-            step_hooks.warn_of_local_operations(inner.graph, has_averaged=self._has_averaged)
-        state = self.state(inner.variables)
-        return traced(lambda *args: self._surround(inner, state, *args)).get_concrete_function(specs, _NUMBERS)
+        return self._surrounded(self._traced(compute, form.with_rows(specs)), form.with_rows(specs))
 
-    def _compute(self, structure: object, is_single: bool, tensors: list[AnyTensor], numbers: _Numbers) -> Any:
+    def _surrounded(self, body: Graph, specs: list[tf.TypeSpec]) -> Graph:
+        """The body is traced by itself first, because `_surround` must know every metric that it builds."""
+        state = self.state(body.variables)
+        graph = self._traced(lambda *args: self._surround(body, state, *args), specs)
+        _BODY.set(graph, body)
+        return graph
+
+    def _compute(self, structure: object, is_single: bool, tensors: list[AnyTensor], numbers: Numbers) -> Any:
         remaining = iter(tensors)
         flat = [None if leaf is None else next(remaining) for leaf in tf.nest.flatten(structure)]
         data, (epoch, ends_epoch) = tf.nest.pack_sequence_as(structure, flat), tf.unstack(numbers.epoch)
@@ -225,13 +284,13 @@ class Step:
         convolving = single_example.convolving(lambda: setattr(self, "_convolves", True), in_3d=is_single)
         with step_hooks.step_context(self._terms) as scope, convolving:
             result = self._states.observe(lambda: function(batch)) if self._states else function(batch)
-        self._needs_retrace, self._has_averaged = scope.needs_retrace, bool(scope.averaged)
+        self.scope = scope
         self._state_rows |= scope.state_rows
         self.optimizers = list({id(o): o for o in self.optimizers + scope.optimizers}.values())
         return result
 
     def _surround(
-        self, compute: Callable[..., Any], state: StepState, tensors: list[AnyTensor], numbers: _Numbers
+        self, compute: Callable[..., Any], state: StepState, tensors: list[AnyTensor], numbers: Numbers
     ) -> Any:
         weighting.begin_step(numbers.slice(), numbers.place[-1])
         if self._states is None:
@@ -250,14 +309,13 @@ def _runs(batches: Sequence[Batch]) -> list[list[Batch]]:
     """The runs of consecutive batches with the same shapes."""
     if len(batches) == 1:
         return [list(batches)]
-    return [
-        list(run) for _, run in itertools.groupby(batches, lambda batch: (_form_of(batch), batch.count, batch.size))
-    ]
+    return [list(run) for _, run in itertools.groupby(batches, lambda batch: (_shapes_of(batch), batch.count))]
 
 
-def _form_of(batch: Batch) -> str:
+def _shapes_of(batch: Batch) -> str:
     """The same for batches with the same structure, shapes and types."""
-    return repr(structures.apply(lambda tensor: (composites.kind_of(tensor), *tensor.shape), batch.data))
+    shapes = structures.apply(lambda tensor: (composites.kind_of(tensor), *tensor.shape), batch.data)
+    return repr((shapes, batch.size, batch._is_whole))
 
 
 def _repeated(graph: Graph) -> Callable[[list[tf.Tensor]], Any] | None:

@@ -1,6 +1,6 @@
 """Giving a loss of Keras's that mixes examples, such as `Dice` or `Circle`, the rows of all ranks.
 
-Whether it mixes them depends on its `axis`, so it is tried on made-up examples. If it has a value for each example,
+Whether it mixes them depends on its `axis`, so its graph is read. If it has a value for each example,
 each rank keeps the values of its own, and weights, masks and the reduction then work as for any other loss.
 """
 
@@ -12,17 +12,18 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from hvdtrain.backend import hooks, private
 from hvdtrain.parallel import step_scope
-from hvdtrain.runtime import differences, world
+from hvdtrain.runtime import world
 from hvdtrain.runtime.scoped import assigned
-from hvdtrain.step import call_arguments, made_up_batches
+from hvdtrain.step import call_arguments, row_analysis
 from hvdtrain.step.call_arguments import Arguments
 
 Compute = Callable[..., tf.Tensor]
+
+_MAY_MIX = {hook.name for hook in hooks.LOSS_FUNCTIONS}
 
 
 class _Values(enum.Enum):
@@ -60,6 +61,8 @@ class WholeBatchLosses:
             function, options = function.func, loss.fn.keywords | options
         if not (inspect.isfunction(function) and function.__module__.startswith("keras.")):
             return original(loss, y_true, y_pred)
+        if function.__name__ not in _MAY_MIX and options.get("axis", -1) == -1:
+            return original(loss, y_true, y_pred)
         key = Arguments.of([], options, {}).form(with_numbers=True)
         return self._compute(functools.partial(original, loss), (function.__name__, key), (y_true, y_pred), {})
 
@@ -75,13 +78,12 @@ class WholeBatchLosses:
         if not (arguments.rows and arguments.can_be_gathered):
             return compute(*args, **kwargs)
         if (key := (identity, arguments.form(with_numbers=True))) not in self._found:
-            self._found[key] = _try(compute, arguments)
+            self._found[key] = _values_of(compute, arguments)
         if self._found[key] is _Values.SEPARATE or any(map(call_arguments.is_gathered, arguments.leaves)):
             return compute(*args, **kwargs)
         if place := call_arguments.where_gathering_fails():
-            differences.report(
-                f"the loss {identity[0]} mixes the examples of a batch, and inside {place} it sees only a part of "
-                "them; compute it outside to get the one-process result"
+            step_scope.differs_on_slices(
+                f"the loss {identity[0]} mixes the examples of a batch, and inside {place} it sees only a part of them"
             )
             return compute(*args, **kwargs)
         whole = arguments.replaced({at: arguments.gather(arguments.leaves[at]) for at in arguments.rows})
@@ -95,16 +97,11 @@ class WholeBatchLosses:
         return values
 
 
-def _try(compute: Compute, arguments: Arguments) -> _Values:
-    """Not collective. The few losses that refuse made-up labels, as a sequence loss may, keep examples apart."""
-    with made_up_batches.trying(), contextlib.suppress(ValueError, TypeError, tf.errors.OpError):
-        split = made_up_batches.split(arguments, made_up_batches.shapes_to_try(arguments)[0], made_up_batches.Style())
-        whole, *parts = (np.asarray(part.give_to(compute)) for part in split[:3])
-        if [part.shape[:1] for part in parts] != [(length,) for length in split.lengths]:
-            return _Values.POOLED
-        if not made_up_batches.agree([np.concatenate(parts)], whole):
-            return _Values.COMPARED
-    return _Values.SEPARATE
+def _values_of(compute: Compute, arguments: Arguments) -> _Values:
+    graph, values = row_analysis.traced(compute, arguments)
+    if row_analysis.keeps_examples_apart(graph, values):
+        return _Values.SEPARATE
+    return _Values.COMPARED if graph.outputs[0].shape.rank and graph.outputs[0].shape[0] is None else _Values.POOLED
 
 
 def _own_rows(values: tf.Tensor, arguments: Arguments) -> tf.Tensor:

@@ -16,9 +16,9 @@ from hvdtrain.backend import hooks, private, xla
 from hvdtrain.backend.attachments import Attachment
 from hvdtrain.backend.variables import Variable, internal, variables_of
 from hvdtrain.parallel import batch_slice, step_scope, weighting
-from hvdtrain.runtime import differences, world
+from hvdtrain.runtime import world
 from hvdtrain.runtime.scoped import assigned
-from hvdtrain.step import call_arguments, metric_contents, metric_trial
+from hvdtrain.step import call_arguments, metric_contents, row_analysis
 from hvdtrain.step.call_arguments import Arguments
 
 Update = Callable[..., object]
@@ -123,7 +123,7 @@ class WholeBatchMetrics:
             if not (was_summed and _is_sum(metric, original, arguments, findings)):
                 if (obstacle := _obstacle(arguments)) is None:
                     return self._update_twice(metric, update, self._gathered(arguments))
-                differences.report(f"the metric {metric.name} is not a sum over examples, {obstacle}", about=metric)
+                step_scope.differs_on_slices(f"the metric {metric.name} is not a sum over examples, {obstacle}")
             result = update(*args, **kwargs)
         self._added_to.update(map(id, metric.variables))
         return result
@@ -169,7 +169,7 @@ class WholeBatchMetrics:
         if all(not is_summed(variable) for variable in variables):
             return
         assert scope is not None
-        for variable, value in zip(variables, metric_trial.reset_values(metric), strict=True):
+        for variable, value in zip(variables, row_analysis.reset_values(metric), strict=True):
             if not is_summed(variable):
                 continue
             with tf.init_scope():
@@ -203,20 +203,20 @@ def _reset(second: _SecondState, variable: Variable) -> None:
 
 
 def _is_sum(metric: keras.Metric, update: Update, arguments: Arguments, findings: _Findings) -> bool:
-    # A tracker of a loss needs no trial: `metric_states` weights its one number. Nor can every type be made up.
+    # A tracker of a loss needs no analysis: `metric_states` weights its one number. Nor can every type be gathered.
     if (type(metric) is keras.metrics.Mean and not arguments.rows) or not arguments.can_be_gathered:
         return True
     if (form := arguments.form()) not in findings.is_sum:
-        findings.is_sum[form] = metric_trial.is_sum(metric, update, arguments)
+        findings.is_sum[form] = row_analysis.is_sum(metric, update, arguments)
     return findings.is_sum[form]
 
 
 def _obstacle(arguments: Arguments) -> str | None:
-    """Why the arguments cannot be gathered here, and what to do."""
+    """Why the arguments cannot be gathered here."""
     if place := call_arguments.where_gathering_fails():
-        return f"and inside {place} it sees only a part of the batch; update it outside to get the one-process value"
+        return f"and inside {place} it sees only a part of the batch"
     if world.current().size > 1 and not arguments.can_be_gathered:
-        return "and its arguments cannot be gathered from the ranks; give it dense tensors of real numbers"
+        return "and its arguments cannot be gathered from the ranks"
     return None
 
 

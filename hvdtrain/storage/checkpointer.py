@@ -64,7 +64,6 @@ class Checkpointer:
     def register_variables(self) -> None:
         """Call once all ranks hold the initial state, and again if the state gains variables."""
         self.statistics = LocalStatistics([item for item in self._state.values() if isinstance(item, keras.Layer)])
-        self.statistics.warn()
         # A variable that starts at infinity, such as a best loss, is meant to be infinite, and is never checked.
         self._finite_ids = {id(v) for v in self._replicated() if v.trainable and _is_finite(host_view(v))}
 

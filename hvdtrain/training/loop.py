@@ -22,10 +22,10 @@ from hvdtrain.files.remote import RemotePath
 from hvdtrain.parallel.batch import Batch
 from hvdtrain.parallel.optimizer import DistributedOptimizer
 from hvdtrain.runtime import control
+from hvdtrain.step import self_check
+from hvdtrain.step.choice import SharedStep
 from hvdtrain.step.loss_terms import LossTerms
 from hvdtrain.step.metric_states import MetricStates
-from hvdtrain.step.self_check import SelfCheck
-from hvdtrain.step.traced import Step
 from hvdtrain.training import script_state
 from hvdtrain.training.output import KEPT_CHECKPOINTS, Output
 from hvdtrain.training.run import Run
@@ -111,7 +111,7 @@ class Loop:
         )
         options = FeedOptions(batch_size, shuffle=bool(shuffle) and not sampler, training=True, sampler=sampler)
         self._feed = classify(x, pack=False).feed(options, script_state.current().replays)
-        self._steps: list[Step] = []
+        self._steps: list[SharedStep] = []
         self._start_hooks: list[Callable[[int], object]] = []
         self._run: Run | None = None
         self._batch: Batch | None = None
@@ -134,8 +134,14 @@ class Loop:
         if function is None:
             return functools.partial(self.step, eager=eager, jit_compile=jit_compile)
         layers = [item for item in self._state.values() if isinstance(item, keras.Layer)]
-        step = Step(
+        step = SharedStep(
             function,
+            name=f"the step {getattr(function, '__name__', 'of the loop')}",
+            code=function,
+            on_slices=lambda batch: True,
+            uniform=self._feed.uniform_shapes,
+            keeps_rows=True,
+            may_be_whole=False,
             listed=list(self._state.values()),
             metrics=MetricStates(self._metrics),
             terms=LossTerms(uniform=self._feed.uniform_shapes),
@@ -145,12 +151,11 @@ class Loop:
             request=jit_compile,
         )
         self._steps.append(step)
-        check = SelfCheck(step, f"the step {getattr(function, '__name__', 'of the loop')}")
 
         @functools.wraps(function)
         def run_step(batch: Batch) -> Logs:
             run = self._current_run("a step")
-            with check.before(batch), run.statistics.step_on(batch.count), run.stragglers.stepping():
+            with run.statistics.step_on(batch.count), run.stragglers.stepping():
                 outcome = step(batch, next(self._call_numbers))
             assert self._batch is not None
             run.report(self._batch, outcome.this_step)
@@ -203,12 +208,12 @@ class Loop:
 
     def _build(self, run: Run) -> None:
         batch = run.sample()
+        if self._output.verbose:
+            self_check.say_if_left_out(batch)
         for step in self._steps:
-            if not step.eager:
-                step.trace(batch)
-            elif run.saved:
-                # An eager step creates its variables only when it runs. The checkpoint then overwrites its update.
-                step(batch)
+            step.prepare(batch)
+            if step.eager and run.saved:
+                step.build_eagerly(batch)
 
     def record(self, **values: object) -> None:
         """Add values, such as a test accuracy, to this step's record and to `history`, and print them.

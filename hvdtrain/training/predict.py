@@ -1,5 +1,6 @@
 """`predict`: Keras's, with each example run on one rank."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -13,11 +14,10 @@ from hvdtrain.backend.private import Logs
 from hvdtrain.backend.structures import Array, Nested
 from hvdtrain.data.feed_options import FeedOptions
 from hvdtrain.errors import InputError
-from hvdtrain.parallel import keras_hooks, recurrent_state, replicas
+from hvdtrain.parallel import recurrent_state, replicas
 from hvdtrain.parallel.batch import Batch
 from hvdtrain.runtime import control, world
 from hvdtrain.step import model_step
-from hvdtrain.step.traced import Step
 from hvdtrain.training import debug_limits, inference, script_state
 from hvdtrain.training.callbacks import Callbacks, CallbacksArgument
 from hvdtrain.training.model_input import ModelInput
@@ -39,7 +39,13 @@ def predict(
     steps = debug_limits.steps("steps", steps)
     feed = ModelInput(model, "predict").classify(x).feed(FeedOptions(batch_size), script_state.current().replays)
     callback_list = Callbacks(callbacks, model, verbose=verbose, epochs=1, steps=steps or feed.num_batches)
-    step = model_step.cached(model, "predict", lambda: _step_of(model))
+    options = {
+        "function": lambda batch: model.predict_step(batch.data),
+        "uniform": feed.uniform_shapes,
+        "keeps_rows": True,
+    }
+    make = functools.partial(model_step.shared_step, model, "predict_step", **options)
+    step = model_step.cached(model, ("predict", feed.uniform_shapes), make)
     batches = inference.batches(feed, steps, model.steps_per_execution)
     first = next(batches)
     recurrent_state.prepare(model, first)
@@ -49,9 +55,10 @@ def predict(
     own: list[Nested[Array]] = []
 
     def run_batch(batch: Batch) -> Nested[Array]:
-        outputs = keras.tree.map_structure(lambda output: _own_rows(output, batch.count), step(batch))
-        own.append(outputs if batch.count else None)
-        return outputs
+        outputs, are_whole = step(batch), step.whole_outputs(batch)
+        flags = iter(are_whole) if isinstance(are_whole, list) else itertools.repeat(are_whole)
+        own.append(tf.nest.map_structure(lambda output: _own_rows(output, batch.count, is_whole=next(flags)), outputs))
+        return own[-1]
 
     def run_group(group: list[Batch]) -> Logs:
         outputs = list(map(run_batch, group))
@@ -60,30 +67,23 @@ def predict(
     inference.run(model, "predict", itertools.chain([first], batches), callback_list, run_group, feed, steps)
     callback_list.call("on_predict_end", {})
     by_step = zip(*control.allgather("the gathering of predictions", own, large=True), strict=True)
-    return keras.tree.map_structure(_concatenate, *(part for parts in by_step for part in parts if part is not None))
+    return keras.tree.map_structure(_concatenate, *(part for parts in by_step for part in parts))
 
 
-def _step_of(model: keras.Model) -> Step:
-    return Step(
-        lambda batch: model.predict_step(batch.data),
-        eager=model.run_eagerly,
-        jit_compile=bool(model.jit_compile),
-        request=keras_hooks.xla_request(model),
-    )
-
-
-def _own_rows(output: AnyTensor, count: int) -> "np.ndarray | AnyTensor":
+def _own_rows(output: AnyTensor, count: int, *, is_whole: bool) -> "np.ndarray | AnyTensor":
+    """The chief answers for an output that every rank has whole."""
     if not (isinstance(output, tf.Tensor) or composites.is_composite(output)) or output.shape.rank == 0:
         raise InputError(f"an output is {tf.type_spec_from_value(output)}; predict needs a row for each example")
-    if output.shape[0] != max(count, 1) and world.current().size > 1:
+    if not is_whole and output.shape[0] != max(count, 1) and world.current().size > 1:
         raise InputError(
             f"an output has shape {output.shape} for {count} examples; give it one row for each, on axis 0"
         )
     rows = private.numpy_unless_ragged(output)
-    return rows if count else structures.rows(rows, 0, 0)
+    return rows if (world.current().is_chief if is_whole else count) else structures.rows(rows, 0, 0)
 
 
 def _concatenate(*parts: "np.ndarray | AnyTensor") -> "np.ndarray | AnyTensor":
+    parts = tuple(part for part in parts if part.shape[0]) or parts[:1]
     if composites.is_composite(parts[0]):
         return composites.concatenate(parts)
     if len({part.shape[1:] for part in parts}) == 1:

@@ -16,7 +16,6 @@ from hvdtrain.parallel.replicas import LocalStatistics
 from hvdtrain.runtime import control, environment, notices, outages, supervision
 from hvdtrain.runtime.scoped import assigned
 from hvdtrain.runtime.watch import guard, pace
-from hvdtrain.step import self_check
 from hvdtrain.storage.checkpoint import Checkpoint, State
 from hvdtrain.storage.checkpoint_timer import CheckpointTimer
 from hvdtrain.storage.checkpointer import Checkpointer
@@ -190,8 +189,6 @@ class Run:
         for group, after in self.stragglers.following(self._batches.groups(size, self._every)):
             if group[0].epoch != epoch:
                 begin_epoch(epoch := group[0].epoch)
-            if self._output.verbose and self.status.position.own_steps == 0:
-                self_check.say_if_left_out(group[0])
             if self._profile:
                 self._profile.begin_step(group[0].step)
             supervision.at_step(group[0].step)

@@ -1,0 +1,175 @@
+"""Choosing how the ranks share a step, so that it gives the one-process result or stops.
+
+A *divided* step is right whatever its code does. A step *on slices* runs that code on each rank's slice, and weights
+its loss. It serves where the code expects a slice, where ranks differ in their code or shapes, and where Keras's own
+code runs without a graph that could be divided.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import keras
+
+from hvdtrain.backend import composites, structures
+from hvdtrain.parallel.batch import Batch
+from hvdtrain.parallel.partition import meetings
+from hvdtrain.parallel.partition.layout import WHOLE
+from hvdtrain.runtime import control, differences, source_lines, world
+from hvdtrain.step import divided
+from hvdtrain.step.divided import DividedStep
+from hvdtrain.step.self_check import SelfCheck
+from hvdtrain.step.traced import Outcome, Step
+
+T = TypeVar("T")
+
+_TOPIC = "the choice of how to share a step"
+_SHAPES_DIFFER = "the ranks' slices differ in shape, which padding all examples to one length would mend"
+
+# What differs from one process, and the line of the user's source if that is known.
+_Finding = tuple[str, str | None]
+
+
+class SharedStep:
+    """Every rank must call each method. The `options` are those of `Step`.
+
+    Args:
+        name: What a message calls the step.
+        code: The user's function, for the line that a message gives.
+        on_slices: Tells whether to prefer slices for a batch.
+        uniform: Whether the ranks' slices always agree in all axes but the first.
+        may_be_whole: Whether an eager step may be given the whole batch in place of its slice.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Batch], Any],
+        *,
+        name: str,
+        code: Callable[..., Any],
+        on_slices: Callable[[Batch], bool],
+        uniform: bool,
+        keeps_rows: bool = False,
+        may_be_whole: bool = True,
+        **options: Any,
+    ) -> None:
+        self._sliced, self._divided = Step(function, **options), DividedStep(function, keeps_rows=keeps_rows, **options)
+        self._name, self._code, self._on_slices, self._uniform = name, code, on_slices, uniform
+        self._check = SelfCheck(self._sliced, name) if options.get("metrics") else None
+        self._chosen: Step | None = None
+        self._obstacle: str | None = None  # why the step cannot be divided, with the fix
+        self._is_agreed, self._may_be_whole = False, may_be_whole
+
+    @property
+    def eager(self) -> bool:
+        return self._sliced.eager
+
+    @property
+    def optimizers(self) -> list[keras.Optimizer]:
+        return list({id(one): one for one in self._sliced.optimizers + self._divided.optimizers}.values())
+
+    @property
+    def is_divided(self) -> bool:
+        return self._chosen is self._divided
+
+    def prepare(self, batch: Batch) -> None:
+        """Choose for batches like this one, and trace. That builds the variables, and changes none."""
+        step, batch = self._choose(batch)
+        if not self.eager:
+            step.trace(batch)
+
+    def build_eagerly(self, batch: Batch) -> None:
+        """An eager step creates its variables only when it runs. The caller must overwrite this step's update."""
+        step, batch = self._choose(batch)
+        step(batch)
+
+    def __call__(self, batch: Batch, call: int = 0) -> Any:
+        step, (batch,) = self._checked([batch])
+        return self._after(step(batch, call))
+
+    def several(self, batches: Sequence[Batch]) -> list[Outcome]:
+        if len({batch._is_whole for batch in batches}) > 1:
+            return list(map(self, batches))
+        # Ranks whose shapes differ cut the batches into other runs, so the choice must come before the cut.
+        step, batches = self._checked(batches)
+        return self._after(step.several(batches))
+
+    def _after(self, result: T) -> T:
+        if self._check:
+            self._check.say_if_failed()
+        return result
+
+    def whole_outputs(self, batch: Batch) -> list[bool] | bool:
+        """For each output of the last call, which was on this batch, whether it is that of all ranks."""
+        if not (self.is_divided or batch._is_whole):
+            return False
+        if self.eager or batch._is_whole or structures.has_composites(batch.data):
+            return True
+        return [layout == WHOLE for layout in self._divided.program(batch).results]
+
+    def _checked(self, batches: Sequence[Batch]) -> tuple[Step, list[Batch]]:
+        step, first = self._choose(batches[0], batches[1:])
+        if step is self._sliced and self._check and (found := self._check.difference(first)):
+            self._give_way(
+                batches[0], [(f"{world.current().size} ranks get another result than one process: {found}", None)]
+            )
+            step, first = self._choose(batches[0])
+        return step, [first, *(map(divided.whole, batches[1:]) if first._is_whole else batches[1:])]
+
+    def _choose(self, batch: Batch, others: Sequence[Batch] = ()) -> tuple[Step, Batch]:
+        if world.current().size == 1:
+            return self._sliced, batch
+        if batch._is_whole:
+            return self._divided, batch
+        if self._chosen is not self._sliced and not self._shapes_agree([batch, *others]):
+            self._obstacle, self._chosen = _SHAPES_DIFFER, None
+        if self._chosen is None:
+            self._chosen = self._sliced
+            if self._on_slices(batch) or not self._can_divide(batch):
+                self._give_way(batch, self._mixing(batch))
+            else:
+                self._chosen = self._divided
+        return self._chosen, self._for_dividing(batch) if self.is_divided else batch
+
+    def _shapes_agree(self, batches: Sequence[Batch]) -> bool:
+        if self._uniform:
+            return True
+        leaves = (leaf for batch in batches for leaf in structures.leaves(batch.data))
+        return control.are_equal(
+            _TOPIC, [tuple(leaf.shape[1:]) for leaf in leaves if not composites.is_composite(leaf)]
+        )
+
+    def _for_dividing(self, batch: Batch) -> Batch:
+        return divided.whole(batch) if self.eager or structures.has_composites(batch.data) else batch
+
+    def _can_divide(self, batch: Batch) -> bool:
+        if not (self._obstacle or self._is_agreed or self.eager):
+            self._is_agreed = control.are_equal(_TOPIC, self._divided.program(self._for_dividing(batch)).fingerprint())
+            self._obstacle = None if self._is_agreed else "its code or its constants differ between the ranks"
+            if self._divided.scope.needs_slices:
+                self._obstacle = "it trains batch norm in micro-batches"
+        return self._obstacle is None
+
+    def _mixing(self, batch: Batch) -> list[_Finding]:
+        """What the graph on slices shows to depend on the number of ranks."""
+        if self.eager:
+            return []
+        graph, scope = self._sliced.body(batch), self._sliced.scope
+        lines = [] if scope.weights_by_hand else meetings.find(graph)
+        found = scope.differences + [("this combines the examples of one rank only", line) for line in lines]
+        return list(dict.fromkeys(finding for findings in control.allgather(_TOPIC, found) for finding in findings))
+
+    def _give_way(self, batch: Batch, found: Sequence[_Finding]) -> None:
+        """Leave slices for good if something was `found` to differ on them, and report it if that cannot be done."""
+        if not found:
+            return
+        if not self._obstacle and not self._shapes_agree([batch]):
+            self._obstacle = _SHAPES_DIFFER
+        if self._can_divide(batch) and (self._may_be_whole or not self.eager):
+            self._chosen = self._divided
+            return
+        obstacle = self._obstacle or "it is an eager step of a Loop"
+        for message, line in found:
+            text = f"{message}. hvdtrain cannot give {self._name} the whole batch, because {obstacle}"
+            differences.report(
+                text, self._code, message.partition(":")[0], line or source_lines.of_function(self._code)
+            )
