@@ -8,7 +8,7 @@ MPICH_TESTS := tests/runtime/launch tests/runtime/watch tests/cli/test_run.py te
 BUILD_INPUTS := setup.cfg $(wildcard $(addprefix hvdtrain/runtime/horovod/,patching.py patches/*/* kernels/* nccl/*))
 SHELL_SCRIPTS := .ci/run $(wildcard */*.sh */*.sbatch tests/*/*.sh)
 
-.PHONY: setup demo quick oldest-keras hub s3-server test nccl gpu long mpich slurm installs lint docs bench chaos
+.PHONY: setup bytecode demo quick keras-overlay oldest-keras hub s3-server test nccl gpu long mpich slurm installs lint docs bench chaos
 
 setup: .venv/ready
 
@@ -18,18 +18,24 @@ setup: .venv/ready
 
 always:
 
+# Under PYTHONDONTWRITEBYTECODE, which containers often set, every rank would compile these again.
+bytecode: setup
+	$(BIN)/python -m compileall -q hvdtrain tests/harness
+
 demo: setup
 	HVDTRAIN_SHARE_GPUS=1 $(BIN)/hvdtrain mnist -np 2 --batch-size 128 --epochs 50 --steps 1600 \
 		--run-dir runs/demo-$$(date +%Y%m%d-%H%M%S)
 
-quick: setup
+quick: bytecode
 	$(BIN)/python -m pytest -m quick
 
 .venv/keras-$(OLDEST_KERAS)/ready: setup.cfg scripts/overlay.sh | setup
 	scripts/overlay.sh $(BIN)/python $(@D) ".[hub]" "keras==$(OLDEST_KERAS).*"
 	@touch $@
 
-oldest-keras: .venv/keras-$(OLDEST_KERAS)/ready
+keras-overlay: .venv/keras-$(OLDEST_KERAS)/ready
+
+oldest-keras: .venv/keras-$(OLDEST_KERAS)/ready bytecode
 	PYTHONPATH=$(abspath $(<D)) $(BIN)/python -m pytest -m quick --require-keras-hub
 
 hub: .venv/keras-$(OLDEST_KERAS)/ready
@@ -38,7 +44,7 @@ hub: .venv/keras-$(OLDEST_KERAS)/ready
 s3-server: setup
 	scripts/s3_server.sh .venv/s3-server
 
-test: s3-server
+test: s3-server bytecode
 	$(BIN)/python -m pytest
 
 nccl: setup
