@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from pathlib import Path
 
 import keras
 
@@ -47,7 +48,11 @@ class ScriptState:
         number = (model is not None and self._number_of.get(model)) or next(self._numbers)
         if model is not None:
             self._number_of[model] = number
-        return outages.locate(run_dir) if number == 1 else outages.locate(run_dir) / f"model-{number}"
+        folder = outages.locate(run_dir)
+        if isinstance(folder, Path) and folder.is_relative_to(Path.cwd()) and folder != Path.cwd():
+            # Messages then name it as the user did.
+            folder = folder.relative_to(Path.cwd())
+        return folder if number == 1 else folder / f"model-{number}"
 
 
 _OF_WORLD = Attachment[ScriptState]("script_state")
