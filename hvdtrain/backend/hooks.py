@@ -242,7 +242,8 @@ METRIC_RESULT = _step(
 CALL_MODEL = _step(
     "keras:Model.__call__",
     "args, kwargs",
-    reason="Runs the model in micro-batches, with `micro_batch_size` only.",
+    reason="Runs the model in micro-batches, with `micro_batch_size`. Splits the calls of Keras's own networks in an "
+    "eager step that has the whole batch.",
 )
 TRACE_CACHE_KEY = _step(
     f"{_TRACING}.function_context:make_function_context",

@@ -31,8 +31,14 @@ def allreduce(own: tf.Tensor, label: str) -> tf.Tensor:
 
     @tf.custom_gradient
     def summed(part: tf.Tensor) -> tuple[tf.Tensor, Backward]:
-        backward = _backward(label)
-        return collectives.allreduce(part, label), lambda gradient: backward(tf.convert_to_tensor(gradient))
+        reduce, job = _backward(label), world.current()
+
+        def backward(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
+            # The code that takes the gradient may be running as one process.
+            with world.seen_as(job):
+                return reduce(tf.convert_to_tensor(gradient))
+
+        return collectives.allreduce(part, label), backward
 
     return summed(own)
 

@@ -19,7 +19,7 @@ from hvdtrain.parallel.partition.program import Program
 from hvdtrain.parallel.partition.recording import Crossing, OwnRows
 from hvdtrain.parallel.partition.rules import Value
 from hvdtrain.runtime import control, notices, source_lines, world
-from hvdtrain.step import step_hooks, whole_networks
+from hvdtrain.step import split_calls, step_hooks
 from hvdtrain.step.step_state import StepState
 from hvdtrain.step.traced import Form, Graph, Numbers, Step
 
@@ -59,7 +59,7 @@ class DividedStep(Step):
         return program
 
     def _run_eagerly(self, batch: Batch, numbers: Numbers) -> Any:
-        with recording.as_one_process(), whole_networks.split_calls():
+        with recording.as_one_process(), split_calls.in_use():
             return super()._run_eagerly(batch, numbers)
 
     def _form(self, batch: Batch) -> Form:

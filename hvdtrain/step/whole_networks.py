@@ -1,7 +1,5 @@
 """Keras's own networks, which are known to treat each example by itself, for steps that have no graph to tell."""
 
-import contextlib
-
 import keras
 import tensorflow as tf
 
@@ -48,6 +46,13 @@ def treats_examples_apart(network: keras.Layer) -> bool:
         functions = [type(layer).call, *filter(callable, [getattr(layer, "activation", None)])]
         if type(layer).__name__ in _OTHERS or layer.activity_regularizer or not all(map(_is_keras, functions)):
             return False
+        # Without a length, it pads to the longest text that it is given.
+        if (
+            isinstance(layer, keras.layers.TextVectorization)
+            and layer.get_config()["output_sequence_length"] is None
+            and layer.get_config()["output_mode"] == "int"
+        ):
+            return False
         if 0 in tf.nest.flatten([getattr(layer, "axis", 1), getattr(layer, "axes", 1)]):
             return False
         operations = getattr(layer, "operations", ()) if isinstance(layer, keras.Function) else ()
@@ -62,7 +67,3 @@ def has_stock_step(model: keras.Model, name: str) -> bool:
     losses = [] if name == "predict_step" else tf.nest.flatten(model.loss)
     functions = [getattr(loss, "fn", loss) for loss in losses if loss is not None and not isinstance(loss, str)]
     return all(map(_is_keras, [*methods, *functions])) and treats_examples_apart(model)
-
-
-def split_calls() -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext()
