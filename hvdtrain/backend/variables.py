@@ -87,6 +87,12 @@ def internal(initial: object, name: str, **options: Any) -> tf.Variable:
         return tf.Variable(initial, trainable=False, name=f"{_INTERNAL}{name}", **options)
 
 
+def unnoticed(initial: object, name: str, dtype: tf.DType) -> tf.Variable:
+    """An `internal` variable that does not make the `tf.function` in which it is made trace once more."""
+    with tf.init_scope():
+        return private.resource_variable(initial, trainable=False, name=f"{_INTERNAL}{name}", dtype=dtype)
+
+
 def is_internal(variable: Variable) -> bool:
     return _INTERNAL in variable.name
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from hvdtrain.backend.variables import Gradient, Variable, key_of, name_of
 from hvdtrain.errors import InputError
-from hvdtrain.parallel import broadcast, sparse
+from hvdtrain.parallel import broadcast, sparse, step_scope
 from hvdtrain.parallel.collectives import Exchange
 from hvdtrain.runtime import control, notices, world
 
@@ -52,6 +52,9 @@ class Planner:
 
         Eager calls agree every time. Graphs agree once, since ranks may retrace at different moments.
         """
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if step_scope.is_active() and sparse.lookups_in(gradient)[1:]:
+                step_scope.differs_on_slices(f"{name_of(variable)} is looked up both by example and for all examples")
         own, key = [form_of(gradient) for gradient in gradients], tuple(map(key_of, variables))
         if tf.executing_eagerly():
             plan = _agree(own, variables, self)

@@ -6,13 +6,14 @@ happens once there and once on every rank here, so the ranks' slices for it are 
 looks up each distinct row once, however many examples use it, so the ranks' slices for each row are added.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from hvdtrain.backend import xla
+from hvdtrain.backend.variables import Gradient
 from hvdtrain.parallel import step_scope
 from hvdtrain.parallel.collectives import Exchange
 
@@ -79,6 +80,25 @@ def are_distinct(rows: tf.Tensor) -> bool:
     while tf.is_symbolic_tensor(rows) and rows.op.type in ("Reshape", "Identity", "Cast"):
         rows = rows.op.inputs[0]
     return tf.is_symbolic_tensor(rows) and _DISTINCT_OUTPUTS.get(rows.op.type) == rows.value_index
+
+
+def lookups_in(gradient: Gradient) -> list[Gradient]:
+    """A tape joins the slices of a table's lookups. Where some are shared and some are not, these are the parts."""
+    if not (isinstance(gradient, tf.IndexedSlices) and tf.is_symbolic_tensor(gradient.indices)):
+        return [gradient]
+    values, rows = gradient.values.op, gradient.indices.op
+    if values.type != "ConcatV2" or rows.type != "ConcatV2" or len(set(map(is_shared, rows.inputs[:-1]))) == 1:
+        return [gradient]
+    pairs = zip(values.inputs[:-1], rows.inputs[:-1], strict=True)
+    return [part for pair in pairs for part in lookups_in(tf.IndexedSlices(*pair, gradient.dense_shape))]
+
+
+def joined(lookups: Sequence[Gradient]) -> Gradient:
+    """The inverse of `lookups_in`."""
+    if len(lookups) == 1:
+        return lookups[0]
+    values, rows = zip(*((part.values, tf.cast(part.indices, tf.int64)) for part in lookups), strict=True)
+    return tf.IndexedSlices(tf.concat(values, 0), tf.concat(rows, 0), lookups[0].dense_shape)
 
 
 def as_shared(rows: tf.Tensor) -> tf.Tensor:

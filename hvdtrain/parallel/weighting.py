@@ -31,7 +31,7 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.backend import graphs
-from hvdtrain.backend.variables import Gradient, internal
+from hvdtrain.backend.variables import Gradient, unnoticed
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import averaged, batch_slice, collectives, float8, step_scope
 from hvdtrain.parallel.batch_slice import Integer, Slice
@@ -58,7 +58,7 @@ def weight() -> tf.Tensor:
 @functools.cache
 def _pending() -> tf.Variable:
     # A variable, because the gradient of a user's `tf.function` is traced once and serves both cases.
-    return internal(1.0, "pending_weight")
+    return unnoticed(1.0, "pending_weight", tf.float32)
 
 
 def begin_step(part: Slice, call: Integer = 0) -> None:

@@ -3,6 +3,7 @@
 import enum
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,10 +22,13 @@ class Kind(enum.Enum):
     LOG = "the logged {!r}"
 
 
-class Key(NamedTuple):
+@dataclass(frozen=True)
+class Key:
+    """The name is no part of it, since ranks may have numbered their layers differently."""
+
     kind: Kind
-    name: str
-    place: Hashable = None  # tells apart those with the same name
+    name: str = field(compare=False)
+    place: Hashable
 
 
 class Value(NamedTuple):

@@ -299,6 +299,7 @@ class _Call:
             composites.with_values(rows[i], values) for i, values in zip(_floats(rows), upstream, strict=False)
         ]
         forms: list[Form] = []
+        counts: list[int] = []  # of the parts of each gradient that is not an input's
 
         def passes(pieces: list[AnyTensor], gradients: list[tf.Tensor]) -> list[Gradient]:
             scalars = list(map(tf.identity, self._inputs.scalars))
@@ -308,6 +309,8 @@ class _Call:
                 results, losses = self._run(pieces, scalars)
             found = tape.gradient(_float_values(results) + losses, watched + variables, gradients)
             found[:inputs] = [None if one is None else tf.convert_to_tensor(one) for one in found[:inputs]]
+            lookups = list(map(sparse.lookups_in, found))
+            counts[:], found = map(len, lookups[inputs:]), list(itertools.chain(*lookups))
             forms[:] = map(form_of, found)
             return found
 
@@ -328,8 +331,8 @@ class _Call:
             joined, summed = map(iter, over_pieces(backward, self._length, self._count))
         given = zip(_float_values(self._inputs.tensors), forms, strict=False)
         found = [_without_fillers(next(joined), tf.shape(values)[0]) if form else None for values, form in given]
-        shared = zip([*self._inputs.scalars, *variables], forms[inputs:], strict=True)
-        return found + [_take(joined, summed, *pair) for pair in shared]
+        remaining, shared = iter(forms[inputs:]), zip([*self._inputs.scalars, *variables], counts, strict=True)
+        return found + [sparse.joined([_take(joined, summed, v, next(remaining)) for _ in range(n)]) for v, n in shared]
 
 
 def _without_fillers(rows: AnyTensor, length: tf.Tensor) -> AnyTensor:

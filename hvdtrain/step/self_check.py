@@ -215,7 +215,7 @@ class _Comparison:
             nudged = set() if rng is None else self._nudge_weights(change, rng)
             logs = self._step.comparable_logs(batch)
         results = {Key(Kind.GRADIENT, key[2], key[:2]): Value(vector) for key, vector in record.gradients.items()}
-        results |= {Key(Kind.LOG, name): Value(np.asarray(value, float)) for name, value in logs.items()}
+        results |= {Key(Kind.LOG, name, name): Value(np.asarray(value, float)) for name, value in logs.items()}
         compared = set(map(key_of, self._state.variables)).difference(nudged, map(key_of, self._local.variables))
         for variable, before, after in changes:
             if key_of(variable) in compared and before.dtype.kind not in "OS" and before.shape == after.shape:

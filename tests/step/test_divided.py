@@ -293,6 +293,16 @@ def masked(model, x, y):
 
 
 @on(3)
+def test_loop_step_with_a_shared_table_is_right(ranks):
+    def train(world):
+        model = seeded(Scores())
+        looped(model, keras.optimizers.Adam(0.05), lambda model, x, y: tf.reduce_mean((model(x) - y) ** 2))
+        return model.get_weights()
+
+    assert_all_close(ranks.run(train), trained(keras.Model.fit, "shared table", "graph")[0])
+
+
+@on(3)
 def test_loop_step_with_a_masked_mean_is_right_and_still_returns_its_rows(ranks):
     def train(world):
         return looped(model := mlp(), keras.optimizers.SGD(0.1, momentum=0.9), masked), model.get_weights()

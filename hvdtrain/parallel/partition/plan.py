@@ -208,7 +208,10 @@ class Plan:
         ]
         for gradient, layout in zip(backward.upstream, placement.gives, strict=False):
             is_mean = forward.type == "Mean" and isinstance(layout, Partial) and source
-            known.append((gradient, Share(source) if source and is_mean else _of_gradient(layout, source)))
+            wanted = Share(source) if source and is_mean else _of_gradient(layout, source)
+            # A tape gives zeros for an output that was not used.
+            is_zero = gradient is not None and isinstance(wanted, Own) and self.value(gradient).layout == WHOLE
+            known.append((gradient, WHOLE if is_zero and gradient.op.type in ("Const", "ZerosLike") else wanted))
         for result, layout in zip(backward.results, placement.takes, strict=False):
             if not isinstance(result, tf.IndexedSlices):
                 known.append((result, _of_gradient(layout, source)))

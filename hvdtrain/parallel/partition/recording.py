@@ -224,6 +224,9 @@ class OwnRows:
     def _back(self, crossing: Crossing, gradient: Gradient) -> Gradient:
         if not (isinstance(gradient, tf.IndexedSlices) and crossing is Crossing.WHOLE_IN):
             return self.cross(tf.convert_to_tensor(gradient), _GRADIENT_OF[crossing])
+        return sparse.joined(list(map(self._slices_back, sparse.lookups_in(gradient))))
+
+    def _slices_back(self, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
         is_shared = sparse.is_shared(gradient.indices)
         kinds = (Crossing.SUMMAND_OUT, Crossing.SAME_OUT) if is_shared else (Crossing.LIST_OUT,) * 2
         slices = tf.IndexedSlices(
