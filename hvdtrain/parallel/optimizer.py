@@ -171,7 +171,9 @@ class Distributor:
             else:
                 self.reduce_and_apply(original, grads, variables, weight)
 
-    def _defer(self, original: Apply, grads: list[Gradient], variables: list[Variable], more: object) -> None:
+    def _defer(
+        self, original: Callable[..., None], grads: list[Gradient], variables: list[Variable], more: object
+    ) -> None:
         """The step is being traced as one process. Each rank then makes the update from its parts of the gradients."""
         leaves = tf.nest.flatten(more)
 

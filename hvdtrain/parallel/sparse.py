@@ -93,7 +93,7 @@ def lookups_in(gradient: Gradient) -> list[Gradient]:
     return [part for pair in pairs for part in lookups_in(tf.IndexedSlices(*pair, gradient.dense_shape))]
 
 
-def joined(lookups: Sequence[Gradient]) -> Gradient:
+def joined(lookups: Sequence[Any]) -> Gradient:
     """The inverse of `lookups_in`."""
     if len(lookups) == 1:
         return lookups[0]

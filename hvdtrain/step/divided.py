@@ -120,9 +120,9 @@ def _values(graph: tf.Graph, specs: Sequence[tf.TypeSpec], groups: Sequence[int]
         values, sources = [], dict[int, Source]()
         for spec, group in zip(specs, groups, strict=True):
             for _ in tf.nest.flatten(spec, expand_composites=True):
-                source = Source(graph.inputs[len(values)])
+                source = Source(tensor := graph.inputs[len(values)])
                 source = sources.setdefault(group, source) if isinstance(spec, tf.TensorSpec) else source
-                values.append(Value(Split(Rows(source)) if source.tensor.shape.rank else WHOLE, is_data=True))
+                values.append(Value(Split(Rows(source)) if tensor.shape.rank else WHOLE, is_data=True))
     return values
 
 

@@ -103,7 +103,7 @@ class _Rows:
         private.record_operation("Shared", copies, list(whole), lambda *parts: self._summed(parts))
         return copies
 
-    def _summed(self, parts: Sequence[Gradient]) -> list[Gradient]:
+    def _summed(self, parts: Sequence[Any]) -> list[Gradient]:
         sums, dense = list(parts), [at for at, part in enumerate(parts) if isinstance(part, tf.Tensor)]
         with world.seen_as(self.job), Exchange("summed") as exchange, private.stop_recording():
             sent = {at: wire.encoded(parts[at], for_sum=True) for at in dense}

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.backend import structures
+from hvdtrain.backend import graphs, structures
 from hvdtrain.backend.structures import Array, Nested
 from hvdtrain.data import arrays
 from hvdtrain.data.sources import RowRngs
@@ -16,7 +16,6 @@ from hvdtrain.data.tfrecords.open_shards import OpenShards
 from hvdtrain.errors import InputError
 from hvdtrain.files import drivers
 from hvdtrain.files.remote import RemotePath
-from hvdtrain.parallel import randomness
 from hvdtrain.runtime import notices
 from hvdtrain.runtime.devices import cores
 from hvdtrain.runtime.threads import DaemonPool
@@ -25,6 +24,11 @@ from hvdtrain.runtime.threads import DaemonPool
 _READERS = 8
 # Remote records that follow each other, as they do unless they are shuffled, are fetched together up to this size.
 _REQUEST_BYTES = 4 * 2**20
+# The operations of `tf.random` that draw from a state of their own.
+_UNKEYED = {
+    *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"),
+    *("RandomShuffle", "RandomGamma", "RandomPoissonV2", "Multinomial", "RngReadAndSkip"),
+}
 
 
 class TFRecordSource:
@@ -39,7 +43,7 @@ class TFRecordSource:
         specs = tf.TensorSpec([None], tf.string), tf.TensorSpec([None, 2], tf.int64)
         with tf.device("/CPU:0"):
             self._decoder = tf.function(self._trace_decoder, autograph=False).get_concrete_function(*specs)
-        if randomness.has_unkeyed_draws(self._decoder.graph):
+        if any(op.type in _UNKEYED for op in graphs.operations(self._decoder.graph)):
             notices.warn_once(
                 "decode or augment draws from tf.random's own state, so runs do not repeat and do not resume exactly; "
                 "draw in augment, with its seed and tf.random.stateless_*"

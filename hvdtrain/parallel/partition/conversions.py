@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 from horovod.tensorflow import mpi_ops
 
-from hvdtrain.parallel import bucket_size, buckets, collectives, wire
+from hvdtrain.parallel import bucket_size, buckets, collectives, static_shapes, wire
 from hvdtrain.parallel.collectives import Exchange
 from hvdtrain.parallel.partition import rules
 from hvdtrain.parallel.partition.layout import Count, Layout, Lengths, Partial, Share, Source, Split
@@ -34,7 +34,15 @@ def from_whole(whole: tf.Tensor, layout: Layout, counts: Counts, numbers: Number
     """Not collective."""
     if isinstance(layout, Split):
         length = tf.shape(whole)[layout.axis]
-        return tf.gather(whole, rules.positions(layout.rows, length, counts(layout.rows.source)), axis=layout.axis)
+        count = counts(layout.rows.source)
+        if whole.shape[layout.axis] not in (None, 1) and not layout.rows.source.is_selection:
+            # One process would fail on the mismatch, which cutting could hide.
+            message = (
+                f"a tensor of shape {whole.shape} is combined with a batch of another length; "
+                "leave out a shorter last batch, or take the length from tf.shape(x)[0]"
+            )
+            static_shapes.require(length % tf.maximum(count.size() * layout.rows.outer, 1) == 0, message)
+        return tf.gather(whole, rules.positions(layout.rows, length, count), axis=layout.axis)
     if isinstance(layout, Lengths):
         return _scaled_lengths(whole, layout, counts, numbers, lambda count: (count.size(), count.held))
     assert isinstance(layout, Partial | Share)

@@ -4,7 +4,7 @@ import enum
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import tensorflow as tf
@@ -74,7 +74,7 @@ def index_of(op: tf.Operation, bounds: Sequence[Numbers | None]) -> list[Any] | 
         return None
     masks = {name: op.get_attr(f"{name}_mask") for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")}
     index: list[Any] = []
-    for at, (begin, end, stride) in enumerate(zip(*bounds, strict=True)):  # type: ignore[arg-type]
+    for at, (begin, end, stride) in enumerate(zip(*bounds, strict=True)):
         has = {name for name, mask in masks.items() if mask >> at & 1}
         if has & {"ellipsis", "new_axis"}:
             index.append(... if "ellipsis" in has else None)
@@ -142,7 +142,7 @@ def _each(function: Callable[[Number, Number], Number]) -> Callable[..., object]
 
 
 def product(numbers: Numbers) -> Number:
-    return functools.reduce(multiply, numbers.flat, 1)
+    return functools.reduce(multiply, numbers.flat, cast(Number, 1))
 
 
 def _product(op: tf.Operation, numbers: Numbers, axes: Numbers) -> object:
@@ -189,4 +189,4 @@ def evaluate(op: tf.Operation, inputs: Sequence[Numbers | None]) -> Sequence[Num
         result = _EVALUATE[op.type](op, *inputs) if op.type in _EVALUATE else None
     except (TypeError, IndexError, ZeroDivisionError):
         return found
-    return found if result is None or np.shape(result) != op.outputs[0].shape else [array(result)]
+    return found if result is None or array(result).shape != op.outputs[0].shape else [array(result)]

@@ -68,11 +68,11 @@ class OnSlices(WithoutGathering):
                 return placement._replace(gives=[dataclasses.replace(part, is_mean=True)])
             return placement
         held = [value.layout for value in values]
-        if len(parts) == 1 and parts[0].reduction == "Sum" and op.type in _AFFINE and len(op.outputs) == 1:
-            if not any(isinstance(layout, Split) for layout in held):
-                return Placement(held, parts)
+        has_split = any(isinstance(layout, Split) for layout in held)
+        if len(parts) == len(op.outputs) == 1 and parts[0].reduction == "Sum" and op.type in _AFFINE and not has_split:
+            return Placement(held, parts)
         self.meetings += [op] * bool(parts)
-        if any(isinstance(layout, Split) for layout in held):
+        if has_split:
             self.has_guessed = True
             rows = [output.shape.rank and output.shape[0] is None for output in op.outputs]
             return Placement(held, [Split(Rows(BATCH, 1, None)) if has_rows else WHOLE for has_rows in rows])

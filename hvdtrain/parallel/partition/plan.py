@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 import tensorflow as tf
 
 from hvdtrain.backend import graphs
-from hvdtrain.parallel.partition import lengths, recording, rules
+from hvdtrain.parallel.partition import gradients, lengths, recording, rules
 from hvdtrain.parallel.partition.layout import (
     WHOLE,
     Layout,
@@ -16,7 +16,6 @@ from hvdtrain.parallel.partition.layout import (
     Picks,
     Placement,
     Rows,
-    Share,
     Source,
     Split,
     fits,
@@ -177,87 +176,18 @@ class Plan:
 
     def _split_anew(self, whole: tf.Tensor, is_data: bool) -> Layout:
         """What follows an operation on the whole batch can be divided again, by the rows of its result."""
-        if not (is_data and whole.shape.rank) or whole.dtype in (tf.variant, tf.resource):
+        if not (is_data and whole.shape.rank) or whole.dtype in (tf.variant, tf.resource) or whole.shape[0] == 1:
             return WHOLE
-        splits = ((t, self.value(t).layout) for t in whole.op.inputs if t.dtype != tf.variant)
-        fixed = [tensor.shape[split.axis] for tensor, split in splits if isinstance(split, Split)]
-        return Split(Rows(Source(whole))) if whole.shape[0] in (None, *fixed) else WHOLE
-
-    # The backward pass
+        had_rows = any(isinstance(self.value(tensor).layout, Split) for tensor in whole.op.inputs)
+        return Split(Rows(Source(whole))) if had_rows or whole.shape[0] is None else WHOLE
 
     def _place_backward(self, backward: Backward) -> None:
-        """The gradient of what a rank has computed by itself is TensorFlow's own, on the rank's tensors."""
-        forward, ops = backward.forward, [self._made[at] for at in backward.made]
-        ops = [op for op in ops if not op.outputs or id(op.outputs[0]) not in self._values]
-        placement, given = self.placements.get(forward), [g for g in backward.upstream if g is not None]
-        upstream = [self.value(gradient).layout for gradient in given]
-        has_parts = any(isinstance(v.layout, Split) and not v.has_whole for v in map(self.value, given))
-        if placement and (forward not in self.either_way or has_parts):
-            source = next(filter(None, map(source_of, [*placement.gives, *placement.takes])), None)
-            if not self._can_differentiate(backward, placement, ops):
-                return
-        elif len(set(upstream)) == 1 and isinstance(upstream[0], Partial) and upstream[0].reduction == "Sum":
-            # A gradient is linear in those that it is given, so their sum over the ranks can wait.
-            source = upstream[0].source
-            placement = Placement([WHOLE] * len(forward.inputs), [WHOLE] * len(forward.outputs))
-        else:
-            return
-        known = [
-            *zip(forward.inputs, placement.takes, strict=True),
-            *zip(forward.outputs, placement.gives, strict=True),
-        ]
-        for gradient, layout in zip(backward.upstream, placement.gives, strict=False):
-            is_mean = forward.type == "Mean" and isinstance(layout, Partial) and source
-            wanted = Share(source) if source and is_mean else _of_gradient(layout, source)
-            # A tape gives zeros for an output that was not used.
-            is_zero = gradient is not None and isinstance(wanted, Own) and self.value(gradient).layout == WHOLE
-            known.append((gradient, WHOLE if is_zero and gradient.op.type in ("Const", "ZerosLike") else wanted))
-        for result, layout in zip(backward.results, placement.takes, strict=False):
-            if not isinstance(result, tf.IndexedSlices):
-                known.append((result, _of_gradient(layout, source)))
-            elif forward.type not in ("GatherV2", "ResourceGather", "GatherNd") or layout != WHOLE:
-                return
-            else:
-                is_shared = placement.takes[1] == WHOLE
-                rows = WHOLE if is_shared or source is None else Split(Rows(source, 1, None))
-                known += [(result.values, Partial(source) if is_shared else rows), (result.indices, rows)]
-                known.append((result.dense_shape, WHOLE))
-        self._place_together(ops, forward, [(t, layout) for t, layout in known if t is not None], Own(source))
-
-    def _can_differentiate(self, backward: Backward, placement: Placement, ops: Sequence[tf.Operation]) -> bool:
-        forward = backward.forward
-        if any(isinstance(layout, Partial) and layout.reduction != "Sum" for layout in placement.gives):
-            return False
-        for tensor, taken, result in zip(forward.inputs, placement.takes, backward.results, strict=False):
-            # An axis of unknown length may be one that was broadcast, and then its gradient is a sum over the ranks.
-            is_cut = isinstance(taken, Split) and not fits(self.value(tensor).layout, taken)
-            if is_cut and result is not None and rules.may_broadcast(forward) and tensor.shape[taken.axis] is None:
-                return False
-        pairs = zip([*forward.inputs, *forward.outputs], [*placement.takes, *placement.gives], strict=True)
-        is_fixed = any(
-            isinstance(layout, Split) and t is not None and t.dtype != tf.variant and t.shape[layout.axis] is not None
-            for t, layout in [*pairs, *zip(backward.upstream, placement.gives, strict=False)]
-        )
-        # TensorFlow writes a length that it knows into the gradient as a constant.
-        return not (is_fixed and any(op.type == "Const" and op.outputs[0].consumers() for op in ops))
-
-    def _place_together(
-        self, ops: Sequence[tf.Operation], forward: tf.Operation, known: list[tuple[tf.Tensor, Layout]], own: Own
-    ) -> None:
-        """Run `ops` as they are, on tensors that have the `known` layouts."""
-        layouts: dict[int, Layout] = {}
-        for tensor, layout in known:
-            if not fits(layouts.setdefault(id(tensor), layout), layout):
-                return
-        inside = {id(output) for op in ops for output in op.outputs}
-        for tensor in (tensor for op in ops for tensor in op.inputs if id(tensor) not in inside):
-            if id(tensor) not in layouts:
-                if (value := self._values.get(id(tensor))) is None or value.is_data or lengths.counted(value.numbers):
-                    return
-                layouts[id(tensor)] = value.layout if tensor.dtype == tf.variant else WHOLE
-        for op in ops:
-            takes, gives = ([layouts.get(id(tensor), own) for tensor in side] for side in (op.inputs, op.outputs))
-            self.placements[op], self.differentiated[op] = Placement(takes, gives), forward
+        forward, made = backward.forward, (self._made[at] for at in backward.made)
+        ops = [op for op in made if not op.outputs or id(op.outputs[0]) not in self._values]
+        either_way = forward in self.either_way
+        found = gradients.place(backward, ops, self.placements.get(forward), self._values, either_way=either_way)
+        self.placements |= found
+        self.differentiated |= dict.fromkeys(found, forward)
 
     # What the step has marked
 
@@ -265,7 +195,7 @@ class Plan:
         """The optimizer adds up the ranks' parts itself, in buckets that leave while the backward pass runs."""
         remaining = iter(values[1:])
         groups = [[next(remaining) for _ in recording.parts_of(gradient)] for gradient in update.gradients]
-        takes = [[WHOLE] * len(group) if (found := _summand(group)) is None else found for group in groups]
+        takes: list[list[Layout]] = [_summand(group) or [WHOLE] * len(group) for group in groups]
         if self.repeated:
             # A GPU may round differently each time, so one rank's result must stand for all.
             takes = [[Partial(None)] if taken == [WHOLE] else taken for taken in takes]
@@ -283,15 +213,16 @@ class Plan:
         if not isinstance(split := self._own_rows[rows], Split):
             return None
         source = split.rows.source
-        inside = value.layout if isinstance(value.layout, Own) else WHOLE
-        taken, given = {
+        inside: Layout = value.layout if isinstance(value.layout, Own) else WHOLE
+        ways: dict[Crossing, tuple[Layout, Layout]] = {
             Crossing.ROWS_IN: (split, Own(source)),
             Crossing.WHOLE_IN: (WHOLE, Own(source)),
             Crossing.ROWS_OUT: (inside, split),
             Crossing.SUMMAND_OUT: (inside, Partial(source)),
             Crossing.SAME_OUT: (inside, WHOLE),
             Crossing.LIST_OUT: (inside, Split(Rows(source, 1, None))),
-        }[crossing]
+        }
+        taken, given = ways[crossing]
         return Placement([taken], [given]) if taken != WHOLE or isinstance(given, Own) else None
 
 
@@ -304,13 +235,6 @@ def _is_costly(op: tf.Operation, values: Sequence[Value]) -> bool:
     if all(value.is_data or isinstance(value.layout, Split) for value in values):
         return False
     return any(one.type.startswith(_COSTLY) for one in graphs.with_inner(op))
-
-
-def _of_gradient(layout: Layout, source: Source | None) -> Layout:
-    """The layout of a tensor's gradient, in code that works on the rank's part of `source`."""
-    if isinstance(layout, Partial):
-        return WHOLE
-    return Partial(source) if layout == WHOLE else layout if isinstance(layout, Split) else Own(source)
 
 
 def _summand(parts: Sequence[Value]) -> list[Layout] | None:

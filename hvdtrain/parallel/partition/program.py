@@ -157,7 +157,7 @@ class Program:
             if node.op in self.plan.recording.updates or any(t.op.type != "Placeholder" for t in resources):
                 number = barrier = max([number, barrier, *last_use.values()])
             elif resources or graphs.is_stateful(node.op):
-                keys = list(map(id, resources)) or [None]
+                keys: list[int | None] = [*map(id, resources)] or [None]
                 number = max([number, barrier, *(last_use.get(key, 0) for key in keys)])
                 last_use.update(dict.fromkeys(keys, number))
             round_of[node] = number

@@ -142,8 +142,10 @@ def _find_gradient(original: Callable[..., Any], registry: object, name: str) ->
 
 @tf.autograph.experimental.do_not_convert
 def _differentiate(function: Callable[..., Any], op: Any, *upstream: Gradient) -> Any:
-    attrs, recording = getattr(op, "attrs", None) or (), _thread.recording
-    if _FORWARD not in attrs[-2:-1] or any(isinstance(gradient, tf.IndexedSlices) for gradient in upstream):
+    attrs, recording = list(getattr(op, "attrs", None) or ()), _thread.recording
+    if not (attrs[1:] and attrs[-2] is _FORWARD) or any(
+        isinstance(gradient, tf.IndexedSlices) for gradient in upstream
+    ):
         return function(op, *upstream)
     assert recording is not None
     forward, first = attrs[-1], recording.graph.version

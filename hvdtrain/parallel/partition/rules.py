@@ -155,10 +155,10 @@ def _split(value: Value) -> Split:
     Abs Acos Acosh Angle Asin Asinh AsString Atan Atanh BesselI0e BesselI1e Bucketize Cast Ceil CheckNumerics
     CheckNumericsV2 ComplexAbs Conj Cos Cosh DebugGradientIdentity DeepCopy Digamma Elu Erf Erfc Erfinv Exp Expm1
     FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars Floor Identity Imag Inv Invert IsFinite IsInf IsNan LeakyRelu Lgamma
-    Log Log1p LogicalNot Ndtri Neg OnesLike PlaceholderWithDefault PreventGradient Real Reciprocal Relu Relu6 Rint Round Rsqrt Selu Sigmoid
-    Sign Sin Sinh Snapshot Softplus Softsign Sqrt Square StaticRegexFullMatch StaticRegexReplace StopGradient
-    StringLength StringLower StringStrip StringToHashBucket StringToHashBucketFast StringToHashBucketStrong
-    StringToNumber StringUpper Tan Tanh ZerosLike
+    Log Log1p LogicalNot Ndtri Neg OnesLike PlaceholderWithDefault PreventGradient Real Reciprocal Relu Relu6 Rint Round
+    Rsqrt Selu Sigmoid Sign Sin Sinh Snapshot Softplus Softsign Sqrt Square StaticRegexFullMatch StaticRegexReplace
+    StopGradient StringLength StringLower StringStrip StringToHashBucket StringToHashBucketFast
+    StringToHashBucketStrong StringToNumber StringUpper Tan Tanh ZerosLike
 """)
 def _unary(op: tf.Operation, values: Sequence[Value]) -> Placement:
     split = _split(values[0])
@@ -613,10 +613,10 @@ def _gather(op: tf.Operation, values: Sequence[Value]) -> Placement | None:
     batch = 0 if op.type == "GatherNd" else op.get_attr("batch_dims")
     if isinstance(picks := values[1].layout, Picks):
         is_among = isinstance(split := values[0].layout, Split) and not split.axis and split.rows.matches(picks.among)
-        if is_among and not (axis or batch) and _rank(indices) == 1 + (op.type == "GatherNd"):
-            # The indices of a shorter mask would point at other rows.
-            if picks.among.inner == _split(values[0]).rows.inner:
-                return Placement([split, picks, WHOLE][: len(values)], [Split(Rows(picks.source))])
+        is_plain = not (axis or batch) and _rank(indices) == 1 + (op.type == "GatherNd")
+        # The indices of a shorter mask would point at other rows.
+        if is_among and is_plain and picks.among.inner == _split(values[0]).rows.inner:
+            return Placement([split, picks, WHOLE][: len(values)], [Split(Rows(picks.source))])
         return None
     if op.type != "GatherV2":
         leading = range(_rank(indices) - (op.type == "GatherNd"))
@@ -662,8 +662,12 @@ def measure(op: tf.Operation, layouts: Sequence[Layout]) -> Placement:
             if isinstance(layout, Split):
                 count, rows = counts(layout.rows.source), layout.rows
                 size, held = (tf.cast(n, shape.dtype) for n in (count.size(), count.held))
-                is_selection = rows.source.is_selection and rows.inner
-                each = rows.outer * rows.inner if is_selection else shape[layout.axis] // tf.maximum(held, 1)
+                is_selection = rows.source.is_selection
+                each = (
+                    rows.outer * rows.inner
+                    if is_selection and rows.inner
+                    else shape[layout.axis] // tf.maximum(held, 1)
+                )
                 shape = with_entry(shape, layout.axis, each * size, tensor.shape.as_list() if tensor.shape else None)
             shapes.append(tf.reduce_prod(shape) if op.type == "Size" else shape)
         return shapes
