@@ -179,6 +179,7 @@ def test_checkpoint_of_many_ranks_has_only_the_average_of_their_statistics(ranks
         def build():
             return compiled(mlp(1, keras.layers.BatchNormalization()))
 
+        hvdtrain.init(sync_batch_norm=False)
         with mock.patch.object(checkpointer, "_MOST_OWN_STATISTICS", most):
             train(world, folder, build=build, crash_after=5)
             return train(world, folder, build=build, after_step=only_after(4))

@@ -32,25 +32,18 @@ def tape_step(model):
 @on(2)
 def test_plain_fit_is_ours_each_time_and_the_chief_may_predict_alone(ranks):
     def train(world=None):
-        rows = []
-
-        class Counting(keras.layers.Layer):
-            def call(self, x):
-                rows.append(tf.executing_eagerly() and len(x))
-                return x
-
         world and joined()
-        model = trained(trained(compiled(mlp(1, Counting()), run_eagerly=True)))
-        last = rows[-1]
-        alone = world and not world.is_chief
-        scores = None if alone else (model.predict(regression()[0], verbose=0), model.evaluate(*regression()))
-        return model.get_weights(), last, scores
+        model = trained()
+        model.fit(*regression(), **IN_ORDER | {"verbose": 2})
+        if world and not world.is_chief:
+            return model.get_weights(), None
+        return model.get_weights(), (model.predict(regression()[0], verbose=0), model.evaluate(*regression()))
 
-    (weights, last, scores), (others, _, _) = ranks.run(train)
-    expected = train()
-    assert_all_close([weights, others], expected[0])
-    assert_close(scores, expected[2])
-    assert (last, expected[1]) == (4, 7)
+    reply, expected = ranks.observe(train), train()
+    assert_all_close([weights for weights, _ in reply.values], expected[0])
+    assert_close(reply.values[0][1], expected[1])
+    # Keras's own `fit` would print on each rank.
+    assert (reply.printed[0].startswith("3/3 - "), reply.printed[1]) == (True, "")
 
 
 @on(2)
