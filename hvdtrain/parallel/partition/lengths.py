@@ -164,6 +164,8 @@ _EVALUATE: dict[str, Callable[..., object]] = {
     "GatherV2": lambda _, numbers, indices, axis: np.take(numbers, _ints(indices), int(axis)),
     "Range": lambda _, *bounds: list(range(*map(int, bounds))),
     "Fill": lambda op, _, number: np.full(op.outputs[0].shape, number.item(), object),
+    "ZerosLike": lambda _, numbers: np.zeros(numbers.shape, int).tolist(),
+    "OnesLike": lambda _, numbers: np.ones(numbers.shape, int).tolist(),
     "Prod": _product,
     "BroadcastArgs": _broadcast_shapes,
     "Mul": _each(multiply),
@@ -185,6 +187,9 @@ def evaluate(op: tf.Operation, inputs: Sequence[Numbers | None]) -> Sequence[Num
         return [array(tf.get_static_value(op.outputs[0]).tolist())]
     if op.type == "Unpack":
         return list(map(array, np.moveaxis(array(inputs[0]), op.get_attr("axis"), 0)))
+    if op.type in ("Split", "SplitV") and op.outputs[0].shape.rank == 1:
+        ends = np.cumsum([output.shape[0] for output in op.outputs])[:-1]
+        return np.split(array(inputs[op.type == "Split"]), ends)
     try:
         result = _EVALUATE[op.type](op, *inputs) if op.type in _EVALUATE else None
     except (TypeError, IndexError, ZeroDivisionError):

@@ -260,6 +260,13 @@ def _gradient_of_weights(_: tf.Operation, __: Sequence[Value]) -> Axes:
     return Axes([[0], [], [0]], [[]], "Sum")
 
 
+@_labelled("DenseBincount")
+def _count_in_rows(op: tf.Operation, _: Sequence[Value]) -> Axes:
+    if _rank(op.inputs[0]) != 2 or op.inputs[2].shape.num_elements() != 0:
+        raise _NoRule
+    return Axes([[0]], [[0]])
+
+
 @_rule("SpaceToBatchND BatchToSpaceND")
 def _dilate(op: tf.Operation, values: Sequence[Value]) -> Placement | None:
     """The two halves of a dilated convolution."""
