@@ -57,7 +57,7 @@ def central_crop(record: tf.Tensor) -> Example:
     return resized(tf.image.resize_with_crop_or_pad(image, side, side)), label
 
 
-hvdtrain.init(seed=0)
+hvdtrain.init(seed=0, sync_batch_norm=not settings.local_batch_norm)
 keras.config.set_dtype_policy(settings.precision)
 train = hvdtrain.TFRecords(settings.train, parse, augment=random_crop)
 validation = hvdtrain.TFRecords(settings.validation, central_crop) if settings.validation else None
@@ -66,8 +66,6 @@ images = keras.Input((settings.image_size, settings.image_size, 3), dtype="uint8
 features = keras.applications.ResNet50(include_top=False, weights=None, pooling="avg")
 logits = keras.layers.Dense(settings.classes, dtype="float32")(features(keras.layers.Rescaling(1 / 64, -2)(images)))
 model = keras.Model(images, logits)
-if not settings.local_batch_norm:
-    hvdtrain.sync_batch_norm(model)
 # Each residual block starts as the identity (Goyal et al. 2017).
 for layer in features.layers:
     if layer.name.endswith("_3_bn"):

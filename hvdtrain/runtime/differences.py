@@ -28,6 +28,9 @@ class _Policy:
             return False
         return environment.wants_self_check() if self._self_check is None else self._self_check
 
+    def is_strict(self) -> bool:
+        return environment.is_strict() if self._strict is None else self._strict
+
     def wants_synchronised_batch_norm(self) -> bool:
         return environment.wants_synchronised_batch_norm() if self._sync_batch_norm is None else self._sync_batch_norm
 
@@ -41,7 +44,7 @@ class _Policy:
             return
         place = place or source_lines.innermost()
         text = f"{place}: {message}" if place else message
-        if environment.is_strict() if self._strict is None else self._strict:
+        if self.is_strict():
             raise InputError(
                 f"{text}. To accept the difference, pass strict=False to init or --no-strict to `hvdtrain run`"
             )
@@ -57,5 +60,6 @@ choose = _policy.choose
 suspend_self_check = _policy.suspend_self_check
 wants_self_check = _policy.wants_self_check
 wants_synchronised_batch_norm = _policy.wants_synchronised_batch_norm
+is_strict = _policy.is_strict
 report = _policy.report
 forget = _policy.forget

@@ -37,7 +37,8 @@ class SharedStep:
         code: The user's function, for the line that a message gives.
         on_slices: Tells whether to prefer slices for a batch.
         uniform: Whether the ranks' slices always agree in all axes but the first.
-        may_be_whole: Whether an eager step may be given the whole batch in place of its slice.
+        may_be_whole: False for code that was written for a slice. It is given the whole batch only if it is traced,
+            and the job would otherwise stop.
     """
 
     def __init__(
@@ -164,12 +165,15 @@ class SharedStep:
             return
         if not self._obstacle and not self._shapes_agree([batch]):
             self._obstacle = _SHAPES_DIFFER
-        if self._can_divide(batch) and (self._may_be_whole or not self.eager):
+        # Code that was written for a slice keeps it, if its user accepts the difference.
+        keeps_slice = not (self._may_be_whole or differences.is_strict())
+        if not keeps_slice and self._can_divide(batch) and (self._may_be_whole or not self.eager):
             self._chosen = self._divided
             return
         obstacle = self._obstacle or "it is an eager step of a Loop"
         for message, line in found:
-            text = f"{message}. hvdtrain cannot give {self._name} the whole batch, because {obstacle}"
+            why = f"hvdtrain cannot give {self._name} the whole batch, because {obstacle}"
+            text = f"{message}. {f'Without strict, {self._name} keeps its slice' if keeps_slice else why}"
             differences.report(
                 text, self._code, message.partition(":")[0], line or source_lines.of_function(self._code)
             )

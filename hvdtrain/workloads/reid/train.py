@@ -1,4 +1,4 @@
-"""Training the embedding. It differs from the code for one GPU in `gather` and `sync_batch_norm`."""
+"""Training the embedding. It differs from the code for one GPU in `gather`."""
 
 import os
 from collections.abc import Callable
@@ -65,7 +65,11 @@ def step_for(
 
 
 def train(settings: TrainSettings) -> None:
-    world = hvdtrain.init(settings.seed)
+    # These flags choose a result that depends on the number of ranks.
+    may_differ = settings.mining == "local" or (settings.micro_batch and settings.batch_norm != "frozen")
+    world = hvdtrain.init(
+        settings.seed, strict=False if may_differ else None, sync_batch_norm=settings.batch_norm == "sync"
+    )
     if settings.mining == "local" and settings.batch_p < 2 * world.size:
         raise hvdtrain.InputError(
             f"--mining local leaves each of {world.size} ranks under two identities; raise --batch-p or lower -np"
@@ -81,8 +85,6 @@ def train(settings: TrainSettings) -> None:
     is_new = hvdtrain.on_chief(arguments.is_new_run, run_dir, "reid")
     if is_new:
         load_initial_weights(model, settings)
-    if settings.batch_norm == "sync":
-        hvdtrain.sync_batch_norm(model)
     loop = hvdtrain.Loop(
         data.TrainingImages(images, settings),
         state={"model": model, "optimizer": optimizer},
