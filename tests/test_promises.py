@@ -17,8 +17,9 @@ PROMISES = {
         "parallel/test_batch_norm.py::test_weights_and_moving_statistics_are_those_of_one_process",
         "parallel/test_randomness.py::test_shuffling_and_random_layers_give_the_one_rank_result",
     ],
-    "a step that differs from one process gets a warning with its fix": [
-        "step/test_self_check.py::test_difference_gets_one_warning_with_its_fix",
+    "a step that differs from one process on slices gets the whole batch, or stops": [
+        "step/test_self_check.py::test_traced_step_that_differs_on_slices_gives_the_one_process_result",
+        "step/test_self_check.py::test_eager_step_that_differs_stops_and_says_what_differs",
         "step/test_self_check.py::test_check_changes_no_bit_of_the_run_and_no_random_state",
     ],
     "a one-GPU script runs unchanged, and a tape loop stops": [

@@ -60,7 +60,7 @@ class SelfCheck:
         self._failure: str | None = None
 
     def difference(self, batch: Batch) -> str | None:
-        """Call before each real step, once all ranks hold the same variables. Every rank must call, and gets the same."""
+        """Call before each real step, once all ranks hold the same variables. Every rank must call, and they agree."""
         if self._is_over or not _can_split(batch):
             return None
         self._calls += 1

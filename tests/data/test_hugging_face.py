@@ -95,8 +95,7 @@ def test_random_transform_is_named_as_the_cause(ranks):
         rng = np.random.default_rng(world.rank)
         read(world, table().with_transform(lambda rows: {"x": rng.normal(size=len(rows["x"]))}))
 
-    (warning,) = ranks.observe(run).warnings
-    assert "transform gives two results for the same rows" in warning
+    assert "transform gives two results for the same rows" in ranks.error(run)
 
 
 @on(2)

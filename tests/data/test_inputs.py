@@ -201,6 +201,7 @@ BAD = {
     "different data at batch 0": lambda world: (dataset().skip(world.rank),),
     "different data at batch 2": lambda world: (dataset().take(2 + world.rank),),
     "(23, 32, True) on rank 0 and (22, 32, True) on rank 1": lambda world: (X[world.rank :], Y[world.rank :]),
+    "different arrays": lambda world: (X + world.rank, Y),
     "shapes [(23, 5), (5, 1)]": lambda world: (X, Y[:5]),
     "has no examples": lambda world: (X[:0], Y[:0]),
     "has no batches": lambda world: (dataset().take(0),),
@@ -218,12 +219,6 @@ def test_bad_input_is_named_on_every_rank(ranks, message):
     for error in ranks.errors(lambda world: hvdtrain.fit(compiled(mlp()), *BAD[message](world), verbose=0)):
         assert error.startswith("InputError")
         assert message in error
-
-
-@on(2)
-def test_arrays_that_differ_between_ranks_get_a_warning(ranks):
-    reply = ranks.observe(lambda world: hvdtrain.fit(compiled(mlp()), X + world.rank, Y, verbose=0) and None)
-    assert ["different arrays" in warning for warning in reply.warnings] == [True]
 
 
 def test_slices_cover_every_batch_once_and_differ_by_at_most_one():

@@ -192,13 +192,15 @@ def test_weights_and_validation_mean_what_they_do_in_keras(ranks, options):
 
 
 @on(2)
-def test_self_check_finds_a_result_that_depends_on_the_padding_of_a_slice(ranks):
-    def train(world):
+def test_code_that_pads_a_ragged_batch_pads_the_whole_of_it(ranks):
+    def train(fit):
         model = compiled(PerValue(lambda x: tf.reduce_mean(x.to_tensor(), 1)))
-        hvdtrain.fit(model, ragged(slice(8, 16)), Y[:8], batch_size=8, shuffle=False, verbose=0)
+        fit(model, ragged(slice(8, 16)), Y[:8], batch_size=8, shuffle=False, verbose=0)
+        return model.get_weights()
 
-    (warning,) = ranks.observe(train).warnings
-    assert "another result on 2 ranks than in one process" in warning
+    reply = ranks.observe(lambda world: train(hvdtrain.fit))
+    assert_all_close(reply.values, train(keras.Model.fit))
+    assert reply.warnings == []
 
 
 @pytest.mark.long

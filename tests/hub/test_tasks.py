@@ -205,13 +205,12 @@ def test_random_draws_never_repeat_and_are_those_of_one_rank(ranks, one_rank):
 
 
 @on(2)
-def test_preprocessor_with_randomness_of_its_own_gets_a_warning(ranks):
+def test_preprocessor_with_randomness_of_its_own_is_refused(ranks):
     def predict(world):
         task = around(lambda texts: in_python(texts) + random.random())
         hvdtrain.predict(task, sentences(), batch_size=4, verbose=0)
 
-    (warning,) = ranks.observe(predict).warnings
-    assert "the preprocessor gives two results for one batch" in warning
+    assert "the preprocessor gives two results for one batch" in ranks.error(predict)
 
 
 @on(2)

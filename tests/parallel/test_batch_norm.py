@@ -56,10 +56,10 @@ MODELS = {
 }
 
 
-def train(fit, name, prepare=lambda model: model, **options):
+def train(fit, name, **options):
     """Batches of 11, 11 and 2: slices are unequal, and the last leaves a third rank none."""
     data, loss = (sequences(24), "sparse_categorical_crossentropy") if name == "masked" else (regression(24), "mse")
-    model = compiled(prepare(MODELS[name]()), keras.optimizers.SGD(0.02), loss, **options)
+    model = compiled(MODELS[name](), keras.optimizers.SGD(0.02), loss, **options)
     fit(model, *data, batch_size=11, shuffle=False, verbose=0)
     return model.get_weights()
 
@@ -70,7 +70,7 @@ def plain_keras(name):
 
 
 def synchronised(world, name, **options):
-    return train(hvdtrain.fit, name, hvdtrain.sync_batch_norm, **options)
+    return train(hvdtrain.fit, name, **options)
 
 
 @each_name_with_and_without_xla(
@@ -86,7 +86,7 @@ def test_weights_and_moving_statistics_are_those_of_one_process(ranks, name, jit
 
 
 @on(3)
-@pytest.mark.parametrize("name", ["step_that_never_scales_its_loss", slow("masked")])
+@pytest.mark.parametrize("name", [slow("step_that_never_scales_its_loss"), "masked"])
 def test_eager_steps_give_the_same(ranks, name):
     assert_all_close(ranks.run(synchronised, name, run_eagerly=True), plain_keras(name))
 
@@ -94,6 +94,8 @@ def test_eager_steps_give_the_same(ranks, name):
 @on(2)
 def test_model_that_was_fitted_before_is_traced_again(ranks):
     def twice(world):
+        hvdtrain.init(sync_batch_norm=False)
+
         def prepare(model, *data, **options):
             weights = model.get_weights()
             hvdtrain.fit(model, *data, **options)
@@ -116,12 +118,13 @@ class NormedCell(layers.SimpleRNNCell):
 
 
 @on(2)
-def test_recurrent_cell_that_is_not_unrolled_is_refused(ranks):
-    def fit(world):
-        model = hvdtrain.sync_batch_norm(mlp(1, layers.Reshape((4, 2)), layers.RNN(NormedCell())))
-        hvdtrain.fit(compiled(model), *regression())
+def test_recurrent_cell_that_is_not_unrolled_gets_the_whole_batch(ranks):
+    def train(fit):
+        model = compiled(mlp(1, layers.Reshape((4, 2)), layers.RNN(NormedCell())))
+        fit(model, *regression(), shuffle=False, verbose=0)
+        return model.get_weights()
 
-    assert "unroll=True" in ranks.error(fit)
+    assert_all_close(ranks.run(lambda world: train(hvdtrain.fit)), train(keras.Model.fit))
 
 
 def moments_of(world, parts):
@@ -194,7 +197,7 @@ def two_networks():
 @on(3)
 def test_two_optimizers_and_a_gradient_penalty_in_a_loop(ranks):
     def loop(world):
-        models = [hvdtrain.sync_batch_norm(model) for model in two_networks()]
+        models = two_networks()
         state = {"models": models, "a": models[0].optimizer, "b": models[1].optimizer}
         run = hvdtrain.Loop(regression(11)[0], state=state, batch_size=7, epochs=1, shuffle=False, verbose=0)
         step = run.step(lambda batch: two_losses(*models, batch.data, batch.mean))

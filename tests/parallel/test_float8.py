@@ -75,20 +75,22 @@ def test_horovods_optimizer_takes_the_maximum_too(ranks, options):
 
 
 @on(slow(2))
-def test_step_that_does_not_weight_its_loss_is_told_to(ranks):
-    def loop(world):
+def test_step_that_does_not_weight_its_loss_is_right_in_a_graph_and_told_to_eagerly(ranks, one_rank):
+    def loop(world, **options):
         model, optimizer = quantized(), keras.optimizers.SGD()
         loop = hvdtrain.Loop(regression(4)[0], state={"model": model, "optimizer": optimizer}, steps=1, verbose=0)
-        step = loop.step(lambda batch: step_on(model, optimizer, batch.data))
+        step = loop.step(lambda batch: step_on(model, optimizer, batch.data), **options)
         for batch in loop:
             step(batch)
+        return model.get_weights()
 
-    assert any("optimizer.scale_loss(loss)" in warning for warning in ranks.observe(loop).warnings)
+    assert_all_close(ranks.run(loop), one_rank(loop))
+    assert "optimizer.scale_loss(loss)" in ranks.error(loop, eager=True)
 
 
 @on(slow(2))
-def test_micro_batches_are_warned_of(ranks):
+def test_micro_batches_are_refused(ranks):
     def fit(world):
         hvdtrain.fit(compiled(quantized()), *regression(8), batch_size=8, micro_batch_size=2, verbose=0)
 
-    assert any("amax histories" in warning for warning in ranks.observe(fit).warnings)
+    assert "amax histories" in ranks.error(fit)

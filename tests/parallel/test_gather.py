@@ -11,6 +11,7 @@ import hvdtrain
 from tests.harness.models import assert_all_close, classes, compiled, mlp, regression
 from tests.harness.modes import each_mode, each_name_with_and_without_xla, with_xla_only_in_long
 from tests.harness.ranks import on, slow
+from tests.harness.steps import in_a_loop, in_a_plain_loop
 
 
 def per_anchor(labels, anchors, all_labels, others):
@@ -66,14 +67,31 @@ def distributed(world, name, **options):
 
 @each_name_with_and_without_xla(
     LOSSES,
-    graph=["mean_of_whole", "scalar_sum_of_whole", "keras_sum_of_own_rows"],
-    xla=["scalar_sum_of_own_rows", "keras_sum_of_whole"],
+    graph=["mean_of_whole"],
+    xla=["scalar_sum_of_own_rows"],
 )
 @on(slow(1), slow(2), 3)
 def test_fit_gives_the_one_process_result(ranks, name, jit_compile):
     reply = ranks.observe(distributed, name, jit_compile=jit_compile)
     assert_all_close(reply.values, plain_keras(name))
     assert reply.warnings == []
+
+
+@each_name_with_and_without_xla(
+    LOSSES, graph=["scalar_sum_of_whole", "keras_sum_of_own_rows"], xla=["keras_sum_of_whole"]
+)
+@on(slow(2), 3)
+def test_slices_of_a_loop_give_the_one_process_result(ranks, name, jit_compile):
+    def in_loop(loop, gather, **options):
+        model = compiled(mlp(4), loss=LOSSES[name](gather))
+        return loop(model, *classes(24), batch_size=11, **options), model.get_weights()
+
+    def on_rank(world):
+        # The check would hide a wrong weight, by giving the step the whole batch.
+        hvdtrain.init(self_check=False)
+        return in_loop(in_a_loop, hvdtrain.gather, jit_compile=jit_compile)
+
+    assert_all_close(ranks.run(on_rank), in_loop(in_a_plain_loop, tf.identity))
 
 
 @on(2)

@@ -225,30 +225,24 @@ def test_layer_that_looks_at_the_whole_batch_gives_the_result_of_keras(ranks, na
 
 
 @on(2)
-def test_layers_that_mix_examples_are_named_when_they_train(ranks):
-    def evaluate(world):
-        _, _, x = make("MixUp")
-        model = compiled(keras.Sequential([keras.Input(IMAGE), layers.MixUp(), layers.GlobalAveragePooling2D()]))
-        hvdtrain.evaluate(model, x, x[:, 0, 0], verbose=0)
-
-    names = existing(MIXING)
-    warnings = ranks.observe(outputs, names).warnings
-    for name, warning in zip(names, warnings, strict=True):
-        assert f"({name}) mixes only" in warning
-    assert ranks.observe(evaluate).warnings == []
+@pytest.mark.parametrize("name", [name if name == "MixUp" else slow(name) for name in existing(MIXING)])
+def test_layer_that_mixes_examples_gives_the_one_rank_result(ranks, job_of, name):
+    assert_one_rank_result(ranks, job_of, name, (name,))
 
 
 @on(2)
-def test_shuffle_warns_along_the_batch_and_is_shared_along_another_axis(ranks):
-    def shuffle(world, axis):
-        loop = hvdtrain.Loop(np.tile(np.arange(9.0), (4, 1)), state={}, steps=1, verbose=0)
-        step = loop.step(lambda batch: {"drawn": keras.random.shuffle(batch.data, axis)})
-        return [step(batch)["drawn"].numpy() for batch in loop]
+@pytest.mark.parametrize("axis", [0, 1])
+def test_shuffle_is_that_of_one_rank_and_an_eager_one_along_the_batch_stops(ranks, one_rank, axis):
+    def shuffle(world, **options):
+        loop = hvdtrain.Loop(np.arange(54.0).reshape(6, 9), state={}, steps=1, verbose=0)
+        step = loop.step(lambda batch: {"drawn": keras.random.shuffle(batch.data, axis)}, **options)
+        return [np.concatenate(world.comm.allgather(step(batch)["drawn"].numpy())) for batch in loop]
 
-    across = ranks.observe(shuffle, 1)
-    assert_all_close(across.values, across.values[0])
-    assert across.warnings == []
-    assert ["shuffle along the batch" in warning for warning in ranks.observe(shuffle, 0).warnings] == [True]
+    reply = ranks.observe(shuffle)
+    assert_all_close(reply.values, one_rank(shuffle))
+    assert reply.warnings == []
+    if axis == 0:
+        assert "shuffle along the batch" in ranks.error(shuffle, eager=True)
 
 
 @on(2, slow(3))
@@ -256,7 +250,7 @@ def test_layers_that_update_their_own_variables_give_the_result_of_keras(ranks):
     def train(world):
         model = mlp(1, *(make_layer() for make_layer in WITH_STATE.values()))
         model.layers[2].vector_u.assign([[0.1, -0.2, 0.3, 0.4]])
-        fit = functools.partial(hvdtrain.fit, hvdtrain.sync_batch_norm(model)) if world else model.fit
+        fit = functools.partial(hvdtrain.fit, model) if world else model.fit
         compiled(model)
         fit(*regression(17), batch_size=8, shuffle=False, verbose=0)
         return model.get_weights()

@@ -165,7 +165,8 @@ def test_outside_our_loop_ranks_with_one_seed_have_different_masks_but_equal_dat
     ],
     ids=["tf", "tf_in_a_branch", "bare_seed"],
 )
-def test_draws_that_cannot_be_keyed_warn_and_do_not_repeat(ranks, draw):
+def test_draws_outside_keras_random_are_those_of_one_rank_and_do_not_repeat(ranks, one_rank, draw):
     reply = ranks.observe(draws, draw)
-    assert ["not keyed by example" in warning for warning in reply.warnings] == [True]
+    assert_all_close(reply.values, one_rank(draws, draw))
+    assert reply.warnings == []
     assert len(np.unique(reply.values[0].reshape(24, -1), axis=0)) == 24

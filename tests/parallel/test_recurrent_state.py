@@ -229,12 +229,8 @@ def test_drift_check_covers_the_states(ranks):
 
 @pytest.mark.long
 @on(2)
-def test_self_check_finds_a_fault_beside_a_stateful_layer(ranks):
-    def train(world):
-        model = network(loss=lambda y, found: tf.sqrt(tf.reduce_mean((y - found) ** 2)))
-        hvdtrain.fit(model, *series(12), batch_size=6, shuffle=False, verbose=0)
-
-    assert ["gives another result on 2 ranks" in warning for warning in ranks.observe(train).warnings] == [True]
+def test_loss_that_mixes_examples_is_right_beside_a_stateful_layer(ranks):
+    assert_as_in_keras(ranks, lambda api: use(api, network(loss=lambda y, p: tf.sqrt(tf.reduce_mean((y - p) ** 2)))))
 
 
 @on(2)

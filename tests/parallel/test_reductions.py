@@ -13,7 +13,7 @@ import hvdtrain
 from tests.harness.models import assert_all_close, assert_close, compiled, mlp, regression
 from tests.harness.modes import each_name_with_and_without_xla
 from tests.harness.ranks import on, slow
-from tests.harness.steps import descend, stepping
+from tests.harness.steps import descend, in_a_loop, in_a_plain_loop, stepping
 
 X, Y = regression()
 # On three ranks the slices are 4, 4 and 3, and in the last batch two ranks have none.
@@ -153,6 +153,24 @@ def test_eager_steps_give_the_same(ranks, name):
     assert reply.warnings == []
 
 
+ON_SLICES = ("running_centre", "aggregation", "clipping_a_scaled_loss", "penalty_of_a_sum")
+
+
+@on(3)
+@pytest.mark.parametrize("name", [name if name in ON_SLICES else slow(name) for name in MODELS])
+def test_slices_of_a_loop_give_the_same(ranks, name):
+    def train(loop):
+        model, count = MODELS[name](), 13 if name.startswith("penalty") else 23
+        return loop(model, X[:count], Y[:count], batch_size=11), model.get_weights()
+
+    def on_rank(world):
+        # The check would hide a wrong weight, by giving the step the whole batch.
+        hvdtrain.init(self_check=False)
+        return train(in_a_loop)
+
+    assert_all_close(ranks.run(on_rank), train(in_a_plain_loop))
+
+
 @on(3)
 def test_any_axes_give_what_numpy_does(ranks):
     values = np.random.default_rng(0).normal(size=(7, 2, 3))
@@ -191,8 +209,6 @@ def test_averaged_gradients_are_sent_once(ranks):
             descend(model.optimizer, tape, loss, model)
             return {"raw": loss}
 
-        # Its trials send messages too.
-        hvdtrain.init(self_check=False)
         counts = []
         for model in (stepping(plain), stepping(clipping())):
             hvdtrain.fit(model, X, Y, **FIT)

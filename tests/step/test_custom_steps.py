@@ -10,7 +10,7 @@ import hvdtrain
 from tests.harness.models import assert_all_close, compiled, mlp, regression, seeded
 from tests.harness.ranks import on, slow
 from tests.harness.runs import Crash
-from tests.harness.steps import descend, stepping
+from tests.harness.steps import descend, in_a_loop, in_a_plain_loop, stepping
 
 X, Y = regression()
 FIT = {"batch_size": 11, "epochs": 2, "shuffle": False, "verbose": 0}
@@ -40,8 +40,16 @@ def two_updates_of_which_one_is_scaled(model, x, y):
     return {"raw": tf.reduce_mean(y)}
 
 
+def clipped_by_hand(model, x, y):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean((model(x) - y) ** 2)
+    clipped, _ = tf.clip_by_global_norm(tape.gradient(loss, model.trainable_weights), 0.1)
+    model.optimizer.apply(clipped, model.trainable_weights)
+    return {"raw": loss}
+
+
 @on(3)
-@pytest.mark.parametrize("step", [unreduced_loss, selected_rows, two_updates_of_which_one_is_scaled])
+@pytest.mark.parametrize("step", [unreduced_loss, selected_rows, two_updates_of_which_one_is_scaled, clipped_by_hand])
 def test_step_gives_the_one_process_result(ranks, step):
     def train(fit):
         model = stepping(step)
@@ -49,6 +57,22 @@ def test_step_gives_the_one_process_result(ranks, step):
         return model.get_weights(), history.history
 
     assert_all_close(ranks.run(lambda world: train(hvdtrain.fit)), train(keras.Model.fit))
+
+
+@on(3)
+@pytest.mark.parametrize("step", [unreduced_loss, selected_rows, two_updates_of_which_one_is_scaled])
+@pytest.mark.parametrize("eager", [slow(True), False], ids=["eager", "graph"])
+def test_step_is_right_on_the_slices_of_a_loop(ranks, step, eager):
+    def train(loop, **options):
+        model = stepping(step)
+        return loop(model, X, Y, batch_size=11, **options), model.get_weights()
+
+    def on_rank(world):
+        # The check would hide a wrong weight, by giving the step the whole batch.
+        hvdtrain.init(self_check=False)
+        return train(in_a_loop, eager=eager)
+
+    assert_all_close(ranks.run(on_rank), train(in_a_plain_loop))
 
 
 @on(1)
@@ -61,19 +85,6 @@ def test_value_derived_from_a_metric_is_a_running_one(ranks):
         return fit(stepping(step), X, Y, **FIT).history
 
     assert_all_close(ranks.run(lambda world: train(hvdtrain.fit)), train(keras.Model.fit))
-
-
-@on(2)
-def test_clipping_by_hand_gets_a_warning(ranks):
-    def step(model, x, y):
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_mean((model(x) - y) ** 2)
-        clipped, _ = tf.clip_by_global_norm(tape.gradient(loss, model.trainable_weights), 0.1)
-        model.optimizer.apply(clipped, model.trainable_weights)
-        return {"raw": loss}
-
-    reply = ranks.observe(lambda world: hvdtrain.fit(stepping(step), X, Y, **FIT).epoch)
-    assert ["give the optimizer global_clipnorm" in warning for warning in reply.warnings] == [True]
 
 
 class SignDescent(optimizers.SGD):

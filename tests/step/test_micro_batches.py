@@ -105,7 +105,8 @@ def test_batch_norm_sees_one_micro_batch_of_each_rank_and_moves_once_for_each(ra
         )
 
     def fit(world):
-        model = hvdtrain.sync_batch_norm(network())
+        hvdtrain.init(strict=False)
+        model = network()
         hvdtrain.fit(model, x, y, batch_size=count, micro_batch_size=size, shuffle=False, verbose=0)
         return model.get_weights()
 
@@ -116,6 +117,16 @@ def test_batch_norm_sees_one_micro_batch_of_each_rank_and_moves_once_for_each(ra
     reply = ranks.observe(fit)
     assert_all_close(reply.values, model.get_weights())
     assert ["sees one micro-batch at a time" in warning for warning in reply.warnings] == [True]
+
+
+@on(2)
+def test_tf_random_draws_the_numbers_of_the_whole_batch_in_both_passes(ranks):
+    def train(world, size):
+        model = compiled(mlp(1, layers.Lambda(lambda x: tf.nn.dropout(x, 0.5))))
+        hvdtrain.fit(model, *regression(11), micro_batch_size=size, verbose=0)
+        return model.get_weights()
+
+    assert_all_close(ranks.run(train, 2), ranks.run(train, None)[0])
 
 
 class AlwaysTraining(layers.BatchNormalization):
@@ -183,7 +194,8 @@ class NeverCalled(keras.Model):
     ("build", "size", "message"),
     [
         (mlp, 0, "micro_batch_size is 0"),
-        (lambda: mlp(1, layers.Lambda(lambda x: tf.nn.dropout(x, 0.5))), 2, "tf.random would draw other numbers"),
+        (lambda: mlp(1, layers.BatchNormalization()), 2, "sees one micro-batch at a time"),
+        (lambda: mlp(1, layers.Lambda(lambda x: x - tf.reduce_mean(x, 0))), 2, "the examples of one micro-batch"),
         (lambda: mlp(1, layers.Lambda(hvdtrain.gather)), 2, "gather was called inside a micro-batch"),
         (lambda: mlp(cls=NeverCalled), 2, "call each network through hvdtrain.micro_batched"),
     ],

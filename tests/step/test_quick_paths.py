@@ -150,12 +150,12 @@ def test_quick_layer_trains_as_keras_does_down_to_a_batch_of_one(ranks, make, op
         return model
 
     def on_rank(world):
-        from hvdtrain.step import step_hooks
+        from hvdtrain.step.traced import Step
 
-        # `fit` shows each graph of its step to this function.
-        with mock.patch.object(step_hooks, "warn_of_local_operations") as shown:
+        # A step shows the graph of each trace to this method.
+        with mock.patch.object(Step, "_surrounded", autospec=True, side_effect=Step._surrounded) as shown:
             model = train(hvdtrain.fit)
-        return model.get_weights(), [operations(call.args[0]) for call in shown.call_args_list], world.device
+        return model.get_weights(), [operations(call.args[1].graph) for call in shown.call_args_list], world.device
 
     weights, graphs, device = ranks.run(on_rank)[0]
     plain = train(keras.Model.fit)

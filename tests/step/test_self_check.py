@@ -1,8 +1,9 @@
-"""A step that does not give the one-process result gets one warning, and the check itself leaves no trace."""
+"""A step on slices that differs from one process gets the whole batch or stops, and the check leaves no trace."""
 
 import itertools
 import queue
 import random
+import re
 import time
 import types
 
@@ -15,23 +16,12 @@ from keras import layers, optimizers
 import hvdtrain
 from hvdtrain.step import findings
 from hvdtrain.step.findings import Key, Kind, Value
-from tests.harness.models import assert_identical, compiled, mlp, regression
+from tests.harness.models import assert_all_close, assert_identical, compiled, mlp, regression
+from tests.harness.modes import each_name_with_and_without_xla
 from tests.harness.ranks import on, slow
-from tests.harness.steps import descend, stepping
+from tests.harness.steps import descend, in_a_loop, in_a_plain_loop, stepping
 
 X, Y = regression()
-FIT = {"batch_size": 8, "epochs": 2, "shuffle": False, "verbose": 0}
-
-
-def with_loss(loss_of, change=lambda gradient: gradient, logs=lambda loss, y: {"loss": loss}, between=list):
-    def step(model, x, y):
-        with tf.GradientTape() as tape:
-            loss = loss_of(model(x, training=True) - y)
-        gradients = tape.gradient(loss, model.trainable_weights)
-        model.optimizer.apply(list(map(change, gradients)), model.trainable_weights)
-        return logs(loss, y)
-
-    return lambda **options: stepping(step, optimizers.Adam(), between(), **options)
 
 
 def mse(errors):
@@ -42,8 +32,19 @@ def summed(errors):
     return tf.reduce_sum(errors**2)
 
 
-def mixing(function):
-    return lambda **options: compiled(mlp(1, layers.Lambda(function, (8,))), **options)
+def with_loss(loss_of=mse, *between, change=lambda gradient: gradient, logs=lambda loss, y: {"loss": loss}):
+    def step(model, x, y):
+        with tf.GradientTape() as tape:
+            loss = loss_of(model(x, training=True) - y)
+        gradients = tape.gradient(loss, model.trainable_weights)
+        model.optimizer.apply(list(map(change, gradients)), model.trainable_weights)
+        return logs(loss, y)
+
+    return stepping(step, optimizers.SGD(0.02), between)
+
+
+def with_layer(function):
+    return with_loss(mse, layers.Lambda(function, (8,)))
 
 
 def mean_over_selected(errors):
@@ -51,11 +52,7 @@ def mean_over_selected(errors):
     return tf.reduce_sum(errors**2 * chosen) / tf.maximum(tf.reduce_sum(chosen), 1)
 
 
-def in_bfloat16(**options):
-    return with_loss(summed, between=lambda: [layers.Dense(8, dtype="mixed_bfloat16")])(**options)
-
-
-def in_float16(**options):
+def in_float16():
     """The first steps overflow."""
 
     def step(model, x, y):
@@ -64,42 +61,58 @@ def in_float16(**options):
         descend(model.optimizer, tape, loss, model)
         return {}
 
-    scaler = optimizers.LossScaleOptimizer(optimizers.SGD(1e-3))
-    return stepping(step, scaler, [layers.Dense(8, dtype="mixed_float16")], **options)
+    return stepping(step, optimizers.LossScaleOptimizer(optimizers.SGD(1e-3)), [layers.Dense(8, dtype="mixed_float16")])
 
 
-def behind_zero_weights(**options):
-    model = mixing(lambda h: h - tf.reduce_mean(h, 0))(**options)
-    for weight in model.layers[0].weights:
-        weight.assign(np.zeros(weight.shape))
+def behind_a_factor_of_zero():
+    model = with_loss(lambda errors: mse(errors) + tf.cast(model.optimizer.iterations, tf.float32) * summed(errors) / 9)
     return model
 
 
-# Each with the words that its warning must have.
+# Each with the words that its error must have.
 FAULTS = {
-    "sum": (with_loss(summed), ["the gradient of ", "the logged 'loss'", "sum it with hvdtrain.global_sum"]),
-    "clipping": (with_loss(mse, lambda g: tf.clip_by_value(g, -0.05, 0.05)), ["hvdtrain.average_gradients"]),
-    "logged_maximum": (with_loss(mse, logs=lambda _, y: {"most": tf.reduce_max(y)}), ["the logged 'most' differs by"]),
-    "mixing_layer": (mixing(lambda h: h - tf.reduce_mean(h, 0)), ["a layer mixes the examples"]),
-    "mean_over_selected": (with_loss(mean_over_selected), ["the logged 'loss' differs", "hvdtrain.global_sum"]),
-    "sum_in_bfloat16": (in_bfloat16, ["hvdtrain.global_sum"]),
-    "sum_in_float16": (in_float16, ["the gradient of ", "hvdtrain.global_sum"]),
-    "behind_zero_weights": (behind_zero_weights, ["the gradient of "]),
-    "tf_random": (mixing(lambda h: tf.nn.dropout(h, 0.5)), ["a draw from tf.random is not keyed"]),
+    "sum": (lambda: with_loss(summed), "the gradient of .*the logged 'loss'"),
+    "clipping": (lambda: with_loss(change=lambda g: tf.clip_by_value(g, -0.05, 0.05)), "the gradient of "),
+    "logged_maximum": (lambda: with_loss(logs=lambda _, y: {"most": tf.reduce_max(y)}), "the logged 'most' differs by"),
+    "mixing_layer": (lambda: with_layer(lambda h: h - tf.reduce_mean(h, 0)), "the gradient of "),
+    "mean_over_selected": (lambda: with_loss(mean_over_selected), "the logged 'loss' differs"),
+    "behind_a_factor_of_zero": (behind_a_factor_of_zero, "the gradient of "),
 }
-USUAL = {("sum", "graph"), ("sum", "xla"), ("tf_random", "eager")}
-USUAL |= {
-    (name, "graph") for name in ("clipping", "logged_maximum", "mixing_layer", "sum_in_float16", "behind_zero_weights")
+IN_16_BITS = {
+    "sum_in_bfloat16": (lambda: with_loss(summed, layers.Dense(8, dtype="mixed_bfloat16")), "the gradient of "),
+    "sum_in_float16": (in_float16, "the gradient of "),
 }
-MODES = {"graph": {}, "xla": {"jit_compile": True}, "eager": {"run_eagerly": True}}
 
 
 @on(2, slow(3))
-@pytest.mark.parametrize(("name", "mode"), [(n, m) if (n, m) in USUAL else slow(n, m) for n in FAULTS for m in MODES])
-def test_difference_gets_one_warning_with_its_fix(ranks, name, mode):
-    make, words = FAULTS[name]
-    (warning,) = ranks.observe(lambda world: hvdtrain.fit(make(**MODES[mode]), X, Y, **FIT).epoch).warnings
-    assert [word for word in words if word not in warning] == [], warning
+@each_name_with_and_without_xla(FAULTS, graph=["sum", "clipping", "mean_over_selected"], xla=[])
+def test_traced_step_that_differs_on_slices_gives_the_one_process_result(ranks, name, jit_compile):
+    def train(loop, **options):
+        model = FAULTS[name][0]()
+        return loop(model, X, Y, batch_size=8, **options), model.get_weights()
+
+    reply = ranks.observe(lambda world: train(in_a_loop, jit_compile=jit_compile))
+    assert_all_close(reply.values, train(in_a_plain_loop))
+    assert reply.warnings == []
+
+
+@on(2, slow(3))
+@pytest.mark.parametrize("name", [*FAULTS, slow("sum_in_bfloat16"), "sum_in_float16"])
+def test_eager_step_that_differs_stops_and_says_what_differs(ranks, name):
+    make, words = (FAULTS | IN_16_BITS)[name]
+    for error in ranks.errors(lambda world: in_a_loop(make(), X, Y, batch_size=8, eager=True)):
+        assert re.match(rf"InputError: \S+\.py:\d+: .*{words}.*an eager step of a Loop.*strict=False", error), error
+
+
+@on(2)
+def test_fit_that_differs_on_slices_of_other_shapes_stops(ranks):
+    def train(world):
+        model = keras.Sequential([keras.Input((None, 1)), layers.Dense(1)])
+        compiled(model, loss=lambda y, p: tf.sqrt(mse(y - p)))
+        own = tf.data.Dataset.from_tensors((X[:4, : 2 + world.rank, None],) * 2)
+        hvdtrain.fit(model, lambda world: own, verbose=0)
+
+    assert all("padding all examples to one length" in error for error in ranks.errors(train))
 
 
 class Centre(layers.Layer):
@@ -112,13 +125,12 @@ class Centre(layers.Layer):
 
 
 @on(2)
-def test_strict_job_names_a_variable_before_it_has_changed_anything(ranks):
+def test_step_that_stops_names_a_variable_before_it_has_changed_anything(ranks):
     def train(world):
-        hvdtrain.init(strict=True)
-        model = compiled(mlp(1, Centre(name="memory")))
+        model = with_loss(mse, Centre(name="memory"))
         before = model.get_weights()
-        with pytest.raises(hvdtrain.InputError, match=r"the change to memory/centre differs by .*global_mean"):
-            hvdtrain.fit(model, X, Y, **FIT)
+        with pytest.raises(hvdtrain.InputError, match="the change to memory/centre differs by "):
+            in_a_loop(model, X, Y, batch_size=8, eager=True)
         assert_identical([before, model.get_weights()])
         return int(model.optimizer.iterations)
 
@@ -128,57 +140,53 @@ def test_strict_job_names_a_variable_before_it_has_changed_anything(ranks):
 @on(2)
 def test_variables_in_the_environment_choose_and_init_overrides_them(ranks):
     def train(world):
-        def fit():
-            return hvdtrain.fit(FAULTS["sum"][0](run_eagerly=True), X, Y, **FIT | {"epochs": 1}).epoch
+        def run():
+            in_a_loop(with_loss(summed), X[:16], Y[:16], batch_size=8, eager=True)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("HVDTRAIN_STRICT", "1")
             patch.setenv("HVDTRAIN_SELF_CHECK", "0")
-            fit()
+            run()
+            patch.setenv("HVDTRAIN_STRICT", "0")
             hvdtrain.init(self_check=True)
-            with pytest.raises(hvdtrain.InputError, match="another result on 2 ranks"):
-                fit()
-            hvdtrain.init(strict=False)
-            return fit()
+            run()
+            hvdtrain.init(strict=True)
+            with pytest.raises(hvdtrain.InputError, match="2 ranks get another result"):
+                run()
 
-    assert len(ranks.observe(train).warnings) == 1
+    assert ["2 ranks get another result" in warning for warning in ranks.observe(train).warnings] == [True]
 
 
 @on(2)
-def test_evaluate_and_each_step_of_a_loop_are_checked(ranks):
+def test_each_step_of_a_loop_is_checked_and_only_one_that_differs_leaves_its_slice(ranks):
     def run(world):
-        hvdtrain.evaluate(FAULTS["mixing_layer"][0](), X, Y, batch_size=8, verbose=0)
         # Only the graph knows of this variable.
-        unlisted, metric = tf.Variable(0.0, trainable=False, name="largest"), keras.metrics.Mean()
-        loop = hvdtrain.Loop(Y, state={"metric": metric}, batch_size=8, steps=2, shuffle=False, verbose=0)
+        unlisted = tf.Variable(0.0, trainable=False, name="largest")
+        loop = hvdtrain.Loop(Y, state={}, batch_size=8, steps=2, shuffle=False, verbose=0)
 
         @loop.step
         def right(batch):
-            return {"mean": tf.reduce_mean(batch.data)}
+            return {"shape": tf.shape(batch.data)}
 
         @loop.step
         def wrong(batch):
             unlisted.assign_add(tf.reduce_max(batch.data))
+            return {"shape": tf.shape(batch.data)}
 
-        for batch in loop:
-            right(batch)
-            wrong(batch)
-        return float(unlisted)
+        return [[int(step(batch)["shape"][0]) for step in (right, wrong)] for batch in loop], float(unlisted)
 
     reply = ranks.observe(run)
-    assert reply.values[0] == pytest.approx(Y[:4].max() + Y[8:12].max())
-    first, second = reply.warnings
-    assert first.startswith("the test_step of ")
-    assert second.startswith("the step wrong gives") and "the change to largest" in second
+    assert_all_close(reply.values, ([[4, 8]] * 2, Y[:8].max() + Y[8:16].max()))
+    assert reply.warnings == []
 
 
 @on(2)
-def test_local_batch_norm_has_its_own_warning_and_hides_no_other(ranks):
+def test_batch_norm_chosen_to_be_per_rank_is_no_difference_and_hides_none(ranks):
     def train(world, loss):
-        return hvdtrain.fit(with_loss(loss, between=lambda: [layers.BatchNormalization()])(), X, Y, **FIT).epoch
+        hvdtrain.init(sync_batch_norm=False)
+        in_a_loop(with_loss(loss, layers.BatchNormalization()), X[:8], Y[:8], batch_size=8, eager=True)
 
-    assert ["sync_batch_norm" in warning for warning in ranks.observe(train, mse).warnings] == [True]
-    assert ["global_sum" in warning for warning in ranks.observe(train, summed).warnings] == [False, True]
+    assert ranks.observe(train, mse).warnings == []
+    assert "the gradient of " in ranks.error(train, summed)
 
 
 class NoisyWeights(layers.Layer):
@@ -205,10 +213,10 @@ def test_check_changes_no_bit_of_the_run_and_no_random_state(ranks, mode):
             return {"loss": model.metrics[0].result()}
 
         hvdtrain.init(self_check=self_check)
-        between = [layers.Dropout(0.3), layers.BatchNormalization(synchronized=True)]
-        model = stepping(step, optimizers.Adam(), between + [NoisyWeights()] * (mode == "graph"), **MODES[mode])
+        between = [layers.Dropout(0.3), layers.BatchNormalization()]
+        model = stepping(step, optimizers.Adam(), between + [NoisyWeights()] * (mode == "graph"))
         data = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(23).batch(12)
-        history = hvdtrain.fit(model, data, epochs=2, verbose=0).history
+        history = in_a_loop(model, data, epochs=2, eager=mode == "eager")
         return model.get_weights(), history, random.random(), np.random.uniform(), tf.random.uniform(()).numpy()
 
     checked = ranks.observe(train, True)
@@ -217,47 +225,57 @@ def test_check_changes_no_bit_of_the_run_and_no_random_state(ranks, mode):
 
 
 @on(2)
-@pytest.mark.parametrize(("batch_size", "micro_batch_size", "most"), [(6, None, 3), (2, None, 0), (16, 2, 2)])
+@pytest.mark.parametrize(("batch_size", "micro_batch_size", "most"), [(6, None, 3), slow(2, None, 0), (16, 2, 2)])
 def test_no_trial_has_more_rows_than_the_real_step(ranks, batch_size, micro_batch_size, most):
-    def train(world):
+    def run(world):
         # A graph leaves the number of rows open, so only the trials add to this. They would undo a change to a list.
         rows = queue.Queue()
-        model = mixing(lambda h: rows.put(h.shape[0]) or h)()
-        hvdtrain.fit(model, X[:16], Y[:16], batch_size=batch_size, micro_batch_size=micro_batch_size, verbose=0)
+        call = hvdtrain.micro_batched(
+            mlp(1, layers.Lambda(lambda h: rows.put(h.shape[0]) or h, (8,))), micro_batch_size
+        )
+        loop = hvdtrain.Loop(X[:16], state={}, batch_size=batch_size, epochs=1, verbose=0)
+        step = loop.step(lambda batch: {"mean": tf.reduce_mean(call(batch.data))})
+        for batch in loop:
+            step(batch)
         return max(filter(None, rows.queue), default=0)
 
-    reply = ranks.observe(train)
+    reply = ranks.observe(run)
     assert (reply.values, reply.warnings) == ([most, most], [])
 
 
 @on(2)
 @pytest.mark.parametrize(("batch_size", "lines"), [(2, 1), (3, 0)])
 def test_run_with_one_example_a_rank_says_once_that_it_is_not_checked(ranks, batch_size, lines):
-    reply = ranks.observe(lambda world: hvdtrain.fit(compiled(mlp()), X[:4], Y[:4], batch_size=batch_size).epoch)
-    assert "".join(reply.printed).count("the step is not compared with one process") == lines
+    def run(world):
+        loop = hvdtrain.Loop(X[:4], state={}, batch_size=batch_size, epochs=1)
+        step = loop.step(lambda batch: None, eager=True)
+        for batch in loop:
+            step(batch)
+
+    assert "".join(ranks.observe(run).printed).count("the step is not compared with one process") == lines
 
 
 @on(2)
 def test_small_difference_on_large_examples_is_reported_at_the_second_step(ranks):
-    def train(world, steps):
-        x = keras.Input((2**16 + 1,))
-        mixed = layers.Lambda(lambda h: h + 0.01 * tf.reduce_mean(h, 0), (4,))(layers.Dense(4)(x))
-        model = compiled(keras.Model(x, mixed), optimizers.SGD(1e-6))
+    def run(world, steps):
         data = np.random.default_rng(0).normal(size=(16, 2**16 + 1))
-        return hvdtrain.fit(model, data, data[:, :4], batch_size=8, steps_per_epoch=steps, verbose=0).epoch
+        loop = hvdtrain.Loop(data, state={}, batch_size=8, steps=steps, shuffle=False, verbose=0)
+        step = loop.step(lambda batch: {"most": 1 + 0.01 * tf.reduce_max(batch.data[:, 0])}, eager=True)
+        for batch in loop:
+            step(batch)
 
-    assert ranks.observe(train, 1).warnings == []
-    assert ["on 3 examples" in warning for warning in ranks.observe(train, 2).warnings] == [True]
+    assert ranks.observe(run, 1).warnings == []
+    assert "on 3 examples" in ranks.error(run, 2)
 
 
 @on(2)
 def test_step_that_needs_pairs_is_checked_on_whole_pairs(ranks):
     def train(world, loss):
-        model = with_loss(lambda errors: loss(tf.reduce_sum(tf.reshape(errors, (-1, 2)), 1)))()
-        return hvdtrain.fit(model, X[:16], Y[:16], **FIT).epoch
+        model = with_loss(lambda errors: loss(tf.reduce_sum(tf.reshape(errors, (-1, 2)), 1)))
+        in_a_loop(model, X[:8], Y[:8], batch_size=8, eager=True)
 
     assert ranks.observe(train, mse).warnings == []
-    assert ["global_sum" in warning for warning in ranks.observe(train, summed).warnings] == [True]
+    assert "on 4 examples" in ranks.error(train, summed)
 
 
 @on(2)
@@ -266,22 +284,12 @@ def test_step_that_cannot_be_tried_says_so_and_loses_no_data(ranks, kind):
     def train(world):
         numbers = itertools.count() if kind == "python" else iter(tf.data.Dataset.range(100))
         read = (lambda: next(numbers)) if kind == "python" else (lambda: numbers.get_next())
-        hvdtrain.fit(stepping(lambda *_: {"number": read()}, run_eagerly=kind == "python"), X, Y, **FIT)
+        in_a_loop(stepping(lambda *_: {"number": read()}), X, Y, batch_size=8, epochs=2, eager=kind == "python")
         return int(next(numbers))
 
     reply = ranks.observe(train)
     assert reply.values == [6, 6]
     assert ["could not be compared" in w and "iterator of its own" in w for w in reply.warnings] == [True]
-
-
-@on(2)
-def test_strict_job_refuses_a_step_that_cannot_be_tried(ranks):
-    def train(world):
-        hvdtrain.init(strict=True)
-        numbers = itertools.count()
-        hvdtrain.fit(stepping(lambda *_: {"number": next(numbers)}, run_eagerly=True), X, Y, **FIT)
-
-    assert "could not be compared" in ranks.error(train)
 
 
 @on(2)
@@ -294,8 +302,8 @@ def test_loader_goes_on_reading_and_drawing_during_the_trials(ranks):
 
         hvdtrain.init(self_check=self_check)
         specs = tf.TensorSpec((8, 5)), tf.TensorSpec((8, 1))
-        model = mixing(lambda h: time.sleep(0.03) or h)()
-        hvdtrain.fit(model, tf.data.Dataset.from_generator(batches, output_signature=specs).prefetch(2), verbose=0)
+        model = with_layer(lambda h: time.sleep(0.03) or h)
+        in_a_loop(model, tf.data.Dataset.from_generator(batches, output_signature=specs).prefetch(2))
         return model.get_weights()
 
     checked = ranks.observe(train, True)
@@ -330,6 +338,7 @@ class BuiltFromTables(layers.Layer):
 @on(2)
 def test_layer_that_an_eager_step_builds_keeps_what_its_build_did_and_is_checked_next(ranks):
     def run(world):
+        hvdtrain.init(strict=False)
         layer = BuiltFromTables()
         loop = hvdtrain.Loop(X, state={"layer": layer}, batch_size=8, steps=2, verbose=0)
         step = loop.step(lambda batch: {"most": tf.reduce_max(layer(batch.data))}, eager=True)
@@ -380,10 +389,10 @@ def test_trial_that_fails_on_one_rank_does_not_hang(ranks):
             tf.debugging.assert_greater(tf.shape(h)[0], 1, "needs two rows")
             return h + hvdtrain.global_mean(h)
 
-        return hvdtrain.fit(mixing(needs_two)(), X[:6], Y[:6], **FIT).epoch
+        return len(in_a_loop(with_layer(needs_two), X[:6], Y[:6], batch_size=8, epochs=2))
 
     reply = ranks.observe(train)
-    assert reply.values == [[0, 1]] * 3
+    assert reply.values == [2] * 3
     assert ["needs two rows" in warning for warning in reply.warnings] == [True]
 
 
@@ -392,10 +401,9 @@ def test_trial_that_fails_on_one_rank_does_not_hang(ranks):
 def test_rounding_that_a_deep_network_amplifies_is_no_difference(ranks, policy):
     def train(world):
         def block():
-            return [layers.Dense(8, "relu", dtype=policy), layers.BatchNormalization(synchronized=True, dtype=policy)]
+            return [layers.Dense(8, "relu", dtype=policy), layers.BatchNormalization(dtype=policy)]
 
-        model = compiled(mlp(1, *(layer for _ in range(12) for layer in block())), run_eagerly=True)
-        return hvdtrain.fit(model, X[:6], Y[:6], verbose=0).epoch
+        in_a_loop(with_loss(mse, *(layer for _ in range(12) for layer in block())), X[:6], Y[:6], eager=True)
 
     assert ranks.observe(train).warnings == []
 

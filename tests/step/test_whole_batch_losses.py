@@ -186,18 +186,15 @@ def test_every_loss_of_keras_is_exact_and_only_those_over_the_batch_gather(ranks
 
 
 @on(2)
-def test_loss_in_a_branch_gets_one_warning(ranks):
+def test_loss_in_a_branch_of_a_loop_is_that_of_the_whole_batch(ranks):
+    def logs(x, y):
+        return {"loss": tf.cond(x[0, 0] > -9, lambda: losses.Dice()(y, x[:, :3] ** 2), lambda: 0.0)}
+
     def run(world):
-        loop = hvdtrain.Loop((X, Y), state={}, batch_size=11, epochs=1, verbose=0)
+        loop = hvdtrain.Loop((X, Y), state={}, batch_size=23, epochs=1, shuffle=False, verbose=0)
+        step = loop.step(lambda batch: logs(*batch.data))
+        return [float(step(batch)["loss"]) for batch in loop]
 
-        @loop.step
-        def step(batch):
-            x, y = batch.data
-            return {"loss": tf.cond(x[0, 0] > 0, lambda: losses.Dice()(y, x[:, :3]), lambda: 0.0)}
-
-        for batch in loop:
-            step(batch)
-
-    (warning,) = ranks.observe(run).warnings
-    assert "the loss dice mixes the examples of a batch" in warning
-    assert "compute it outside" in warning
+    reply = ranks.observe(run)
+    assert_all_close(reply.values, [float(logs(X, Y)["loss"])])
+    assert reply.warnings == []

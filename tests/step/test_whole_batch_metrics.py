@@ -446,10 +446,10 @@ def test_state_outside_keras_variables_sees_each_example_once(ranks):
 
 
 @on(2)
-def test_update_in_a_branch_gets_one_warning(ranks):
+def test_update_in_a_branch_of_a_loop_sees_the_whole_batch(ranks):
     def run(world):
         metric = largest()
-        loop = hvdtrain.Loop((X, Y), state={"metric": metric}, batch_size=11, epochs=1, verbose=0)
+        loop = hvdtrain.Loop((X, Y), state={"metric": metric}, batch_size=11, epochs=1, shuffle=False, verbose=0)
 
         @loop.step
         def step(batch):
@@ -458,7 +458,8 @@ def test_update_in_a_branch_gets_one_warning(ranks):
 
         for batch in loop:
             step(batch)
+        return float(metric.result())
 
-    (warning,) = ranks.observe(run).warnings
-    assert "the metric largest is not a sum over examples" in warning
-    assert "update it outside" in warning
+    reply = ranks.observe(run)
+    assert_all_close(reply.values, max(np.abs(Y - X[:, :2])[rows].max() for rows in BATCHES if X[rows][0, 0] > 0))
+    assert reply.warnings == []

@@ -57,12 +57,12 @@ def test_weights_loaded_on_the_chief_alone_are_used_everywhere(ranks):
 
 
 @on(2)
-def test_output_without_a_row_for_each_example_is_refused(ranks):
-    def run(world):
+def test_output_without_a_row_for_each_example_is_that_of_one_process(ranks):
+    def run(predict):
         x = keras.Input((5,))
-        hvdtrain.predict(keras.Model(x, keras.ops.transpose(x)), regression()[0])
+        return predict(keras.Model(x, keras.ops.transpose(x)), regression()[0], verbose=0)
 
-    assert "give it one row for each, on axis 0" in ranks.error(run)
+    assert_all_close(ranks.run(lambda world: run(hvdtrain.predict)), run(keras.Model.predict))
 
 
 @on(2)

@@ -6,7 +6,6 @@ import itertools
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import hvdtrain
 from tests.harness import recipes
@@ -79,13 +78,15 @@ def test_any_data_size_and_batch_size_give_the_one_process_result(ranks):
 
 
 @on(2)
-def test_loss_across_examples_gets_one_warning(ranks):
-    def train(world):
+def test_loss_across_examples_gives_the_one_process_result(ranks):
+    def train(fit):
         model = compiled(mlp(), loss=lambda y, p: keras.ops.sqrt(keras.ops.mean((y - p) ** 2)))
-        hvdtrain.fit(model, *regression(), epochs=2, validation_split=0.3, verbose=0)
+        history = fit(model, *regression(), epochs=2, validation_split=0.3, shuffle=False, verbose=0)
+        return model.get_weights(), history.history
 
-    (warning,) = ranks.observe(train).warnings
-    assert "neither a mean nor a sum" in warning
+    reply = ranks.observe(lambda world: train(hvdtrain.fit))
+    assert_all_close(reply.values, train(keras.Model.fit))
+    assert reply.warnings == []
 
 
 @on(3)
@@ -95,9 +96,7 @@ def test_first_trace_serves_full_ragged_and_empty_slices(ranks):
 
         class Counting(keras.layers.Layer):
             def call(self, x):
-                # The self-check's calls are eager.
-                if not tf.executing_eagerly():
-                    traces.append(x.shape)
+                traces.append(x.shape)
                 return x
 
         model = compiled(mlp(1, Counting()))
@@ -123,8 +122,9 @@ def test_ranks_start_from_the_chiefs_weights(ranks):
 
 
 @on(2)
-def test_unsynchronised_batch_norm_warns_once_and_ends_with_averaged_statistics(ranks):
+def test_batch_norm_chosen_to_be_per_rank_ends_with_averaged_statistics(ranks):
     def train(world):
+        hvdtrain.init(sync_batch_norm=False)
         model = compiled(keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization(momentum=0.0)]))
         x = np.array([[0.0], [2.0], [10.0], [12.0]])
         hvdtrain.fit(model, x, x, batch_size=4, epochs=2, shuffle=False, verbose=0)
@@ -132,15 +132,20 @@ def test_unsynchronised_batch_norm_warns_once_and_ends_with_averaged_statistics(
 
     reply = ranks.observe(train)
     assert_all_close(reply.values, [np.array([6.0]), np.array([1.0])])
-    assert ["not synchronised" in warning for warning in reply.warnings] == [True]
+    assert reply.warnings == []
 
 
 @on(2)
-def test_rank_with_no_examples_leaves_batch_norm_alone(ranks):
+@pytest.mark.parametrize("is_synchronised", [slow(True), False])
+def test_rank_with_no_examples_leaves_batch_norm_alone(ranks, is_synchronised):
     def train(fit):
         model = compiled(keras.Sequential([keras.Input((3, 1)), keras.layers.BatchNormalization(momentum=0.5)]))
         x = np.arange(12.0).reshape(4, 3, 1) ** 2 / 20
         fit(model, x, x, batch_size=1, shuffle=False, verbose=0)
         return model.get_weights()
 
-    assert_all_close(ranks.run(lambda world: train(hvdtrain.fit)), train(keras.Model.fit))
+    def on_rank(world):
+        hvdtrain.init(sync_batch_norm=is_synchronised)
+        return train(hvdtrain.fit)
+
+    assert_all_close(ranks.run(on_rank), train(keras.Model.fit))
