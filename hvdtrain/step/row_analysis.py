@@ -81,7 +81,11 @@ def is_sum(metric: keras.Metric, update: Callable[..., object], arguments: Argum
         update(*args, **kwargs)
         return list(means)
 
-    with metric_contents.restored(metric), hooks.UPDATE_MEAN.installed(note_mean):
+    with (
+        metric_contents.restored(metric),
+        hooks.UPDATE_MEAN.installed(note_mean),
+        hooks.REDUCE_LOSS.installed(_as_mean),
+    ):
         before, count = metric_contents.Contents(metric), len(metric.variables)
         try:
             graph, values = traced(update_and_give_means, arguments)
@@ -101,6 +105,15 @@ def is_sum(metric: keras.Metric, update: Callable[..., object], arguments: Argum
     effects = list(filter(graphs.takes_resource, plan.effects))
     is_apart = not plan.meetings and not plan.has_guessed and not _reads_state([*graph.outputs])
     return bool(effects or layouts) and are_means and is_apart and all(_adds_a_sum(plan, op) for op in effects)
+
+
+def _as_mean(
+    original: Callable[..., tf.Tensor], values: Any, sample_weight: Any, mask: Any, reduction: str | None, dtype: str
+) -> tf.Tensor:
+    """A step rescales what a loss object returns, so that it counts as a mean over examples whatever its reduction."""
+    if reduction in (None, "none") or not tf.convert_to_tensor(values).shape.rank:
+        return original(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype)
+    return tf.reduce_mean(values)
 
 
 def _adds_a_sum(plan: OnSlices, op: tf.Operation) -> bool:

@@ -361,6 +361,9 @@ def loop_metrics():
         "branching": Branching("branching", None),
         "traced": Traced("traced", lambda state, errors: state + ops.std(errors)),
         "smallest": OneState("smallest", lambda state, errors: ops.minimum(state, ops.min(errors)), start=np.inf),
+        "summed": OneState(
+            "summed", lambda state, errors: state + keras.losses.Huber(reduction="sum")(errors, -errors)
+        ),
     }
 
 
