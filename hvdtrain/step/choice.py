@@ -5,18 +5,22 @@ its loss. It serves where the code expects a slice, where ranks differ in their 
 code runs without a graph that could be divided.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
+import tensorflow as tf
 
-from hvdtrain.backend import composites, structures
+from hvdtrain.backend import composites, graphs, structures
+from hvdtrain.errors import Explained, InputError
 from hvdtrain.parallel.batch import Batch
 from hvdtrain.parallel.partition import meetings
-from hvdtrain.parallel.partition.layout import WHOLE
+from hvdtrain.parallel.partition.layout import WHOLE, Split
 from hvdtrain.runtime import control, differences, source_lines, world
 from hvdtrain.step import divided
 from hvdtrain.step.divided import DividedStep
+from hvdtrain.step.metric_states import Logs
 from hvdtrain.step.self_check import SelfCheck
 from hvdtrain.step.traced import Outcome, Step
 
@@ -59,6 +63,7 @@ class SharedStep:
         self._chosen: Step | None = None
         self._obstacle: str | None = None  # why the step cannot be divided, with the fix
         self._is_agreed, self._may_be_whole = False, may_be_whole
+        self._with_own_rows: set[str] = set()  # the logs that had the rank's rows on slices, if the step has left those
 
     @property
     def eager(self) -> bool:
@@ -74,9 +79,10 @@ class SharedStep:
 
     def prepare(self, batch: Batch) -> None:
         """Choose for batches like this one, and trace. That builds the variables, and changes none."""
-        step, batch = self._choose(batch)
-        if not self.eager:
-            step.trace(batch)
+        with _doubting_its_shapes(batch):
+            step, batch = self._choose(batch)
+            if not self.eager:
+                step.trace(batch)
 
     def build_eagerly(self, batch: Batch) -> None:
         """An eager step creates its variables only when it runs. The caller must overwrite this step's update."""
@@ -106,6 +112,22 @@ class SharedStep:
         if self.eager or batch._is_whole or structures.has_composites(batch.data):
             return True
         return [layout == WHOLE for layout in self._divided.program(batch).results]
+
+    def as_on_slices(self, logs: Logs, batch: Batch) -> Logs:
+        """Cut this rank's rows from those logs that are whole only because the step has left slices."""
+        start, count = (batch._slice.start, batch.count) if batch.count else (0, 1)
+        whole = [key for key in self._with_own_rows if logs[key].shape[0] == batch.size]
+        return logs | {key: logs[key][start : start + count] for key in whole}
+
+    def _logs_with_own_rows(self, batch: Batch) -> set[str]:
+        graph, gathered = self._sliced.body(batch), self._sliced.scope.gathered
+        plan = meetings.OnSlices(graph)
+        return {
+            key
+            for key, value in graph.structured_outputs.items()
+            if isinstance(value, tf.Tensor) and value.shape.rank and value.shape[0] is None
+            if isinstance(plan.value(value).layout, Split) or not graphs.first_reached([value], gathered)
+        }
 
     def _checked(self, batches: Sequence[Batch]) -> tuple[Step, list[Batch]]:
         step, first = self._choose(batches[0], batches[1:])
@@ -169,6 +191,7 @@ class SharedStep:
         keeps_slice = not (self._may_be_whole or differences.is_strict())
         if not keeps_slice and self._can_divide(batch) and (self._may_be_whole or not self.eager):
             self._chosen = self._divided
+            self._with_own_rows = set() if self._may_be_whole else self._logs_with_own_rows(batch)
             return
         obstacle = self._obstacle or "it is an eager step of a Loop"
         for message, line in found:
@@ -177,3 +200,18 @@ class SharedStep:
             differences.report(
                 text, self._code, message.partition(":")[0], line or source_lines.of_function(self._code)
             )
+
+
+@contextlib.contextmanager
+def _doubting_its_shapes(batch: Batch) -> Iterator[None]:
+    """A batch whose parts differ in length is accepted, but is more often a single example."""
+    try:
+        yield
+    except ValueError as error:
+        if isinstance(error, Explained) or not batch._is_whole:
+            raise
+        shapes = [tuple(leaf.shape) for leaf in structures.leaves(batch.data)]
+        raise InputError(
+            f"the arrays in a batch of the dataset (is it batched?) have shapes {shapes}, "
+            f"and the step fails on them: {error}"
+        ) from error

@@ -159,7 +159,7 @@ class Loop:
                 outcome = step(batch, next(self._call_numbers))
             assert self._batch is not None
             run.report(self._batch, outcome.this_step)
-            return dict(outcome.running)
+            return step.as_on_slices(outcome.running, batch)
 
         return run_step
 
