@@ -147,7 +147,9 @@ class _Call:
             self._build()
         self._sums = _added_sums(settings, args, kwargs)
         self._rows = OwnRows(self._inputs.tensors[0], in_one_block=True)
-        if recording.is_at_top():
+        # Ragged and sparse tensors are not cut by rank, so every rank runs all of their pieces.
+        self._has_own_rows = recording.is_at_top() and not any(map(composites.is_composite, self._inputs.tensors))
+        if self._has_own_rows:
             self._take_own_rows()
         advice = f"the inputs of {self._model.name} differ in length; micro-batches need a row of each for each example"
         for tensor in self._inputs.tensors[1:]:
@@ -175,15 +177,12 @@ class _Call:
     def _take_own_rows(self) -> None:
         """The step is traced as one process, and each rank is to cut its own rows into micro-batches."""
         inputs = self._inputs
-        if any(map(composites.is_composite, inputs.tensors)):
-            return self._rows.cancel()
         positions = self._rows.cross(tf.range(self._length), Crossing.ROWS_IN)
         inputs.tensors = [self._rows.cross(tensor, Crossing.ROWS_IN) for tensor in inputs.tensors]
         inputs.scalars = [self._rows.cross(tensor, Crossing.WHOLE_IN) for tensor in inputs.scalars]
         self._length = tf.size(positions)
         start, examples = (tf.cast(n, tf.int64) for n in (tf.reduce_sum(positions[:1]), self._length))
         self._slice = self._slice and self._slice._replace(start=start, examples=examples)
-        return None
 
     def _build(self) -> None:
         self._in_lockstep = True
@@ -197,6 +196,9 @@ class _Call:
         with private.stop_recording(), self._in_pieces():
             parts, losses = over_pieces(self._forward, self._length, self._count)
         rows = self._joined(iter(parts))
+        if self._has_own_rows and any(map(composites.is_composite, rows)):
+            self._rows.cancel()
+            self._has_own_rows = False
         results = [tf.stop_gradient(result) for result in [*map(composites.values_of, rows), *losses]]
         variables = [private.uncast_value(variable) for variable in self._model.trainable_variables]
 
@@ -210,16 +212,18 @@ class _Call:
                 batch_slice.assign(*snapshot)
             return [None] * len(gradients) + found
 
-        floats = _floats(results)
+        floats, weights = _floats(results), [variable.read_value() for variable in variables]
+        if self._has_own_rows:
+            weights = [self._rows.cross(weight, Crossing.WHOLE_IN) for weight in weights]
         attached = tf.custom_gradient(lambda *given: (list(given[: len(floats)]), backward))(
             *(results[i] for i in floats),
             *_float_values(self._inputs.tensors),
             *self._inputs.scalars,
-            *(self._rows.cross(variable.read_value(), Crossing.WHOLE_IN) for variable in variables),
+            *weights,
         )
         for index, result in zip(floats, attached, strict=True):
             results[index] = result
-        if recording.is_at_top():
+        if self._has_own_rows:
             losses = [
                 loss * self._share(index, self._length, self._all_rows)
                 for index, loss in enumerate(results[len(rows) :])

@@ -129,7 +129,9 @@ def plain_keras(case):
 def require_same(ranks, case, *args, **options):
     reply = ranks.observe(lambda world: use(OURS, case, *args, **options))
     assert_all_close(reply.values, plain_keras(case))
-    assert reply.warnings == []
+    # Where the user's code gets ragged or sparse micro-batches, every rank runs all of them.
+    is_repeated = options.get("micro_batch_size") and CASES[case][0] is not on_sparse
+    assert [warning for warning in reply.warnings if not (is_repeated and "the result is right" in warning)] == []
 
 
 @on(2, slow(3))

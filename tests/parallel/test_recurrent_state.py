@@ -1,6 +1,7 @@
 """Stateful recurrent layers, against plain Keras."""
 
 import json
+import re
 import zipfile
 
 import keras
@@ -239,7 +240,7 @@ def test_loss_that_mixes_examples_is_right_beside_a_stateful_layer(ranks):
 )
 def test_batch_of_another_size_is_refused(ranks, options):
     errors = ranks.errors(lambda world: hvdtrain.evaluate(network(**options), *series(17), batch_size=6, verbose=0))
-    assert all("memory keeps a state for 6 examples, and this batch has 5" in error for error in errors)
+    assert all(re.search("memory keeps a state for (exactly )?6 .*a shorter last", error) for error in errors), errors
 
 
 @pytest.mark.long

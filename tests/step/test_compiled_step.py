@@ -16,6 +16,7 @@ from tests.harness import processes
 from tests.harness.models import assert_all_close, compiled, mlp, regression, seeded
 from tests.harness.modes import with_and_without_xla
 from tests.harness.ranks import on, slow
+from tests.harness.steps import in_a_loop, in_a_plain_loop
 
 X, Y = regression(24)
 
@@ -140,16 +141,16 @@ def test_true_is_an_error_that_names_the_operation(ranks, how):
 
 @on(2)
 def test_gather_of_rows_chosen_by_the_data_trains_without_xla_and_says_so(ranks):
-    def train(fit, gather, **options):
+    def train(loop, gather, **options):
         def loss(y, p):
             return tf.reduce_sum(gather((p - y)[y[:, 0] > 0]) ** 2) / 9
 
-        model = compiled(mlp(), loss=loss, **options)
-        fit(model, X, Y, batch_size=12, shuffle=False, verbose=0)
+        model = compiled(mlp(), loss=loss)
+        loop(model, X, Y, batch_size=12, **options)
         return model.get_weights()
 
-    reply = ranks.observe(lambda world: train(hvdtrain.fit, hvdtrain.gather, jit_compile=True))
-    assert_all_close(reply.values, train(keras.Model.fit, tf.identity, jit_compile=False))
+    reply = ranks.observe(lambda world: train(in_a_loop, hvdtrain.gather, jit_compile=True))
+    assert_all_close(reply.values, train(in_a_plain_loop, tf.identity))
     (warning,) = reply.warnings
     assert "HvdtrainAllgather" in warning
     assert "depends on the data" in warning

@@ -65,7 +65,7 @@ def test_step_gives_the_one_process_result(ranks, step):
 def test_step_is_right_on_the_slices_of_a_loop(ranks, step, eager):
     def train(loop, **options):
         model = stepping(step)
-        return loop(model, X, Y, batch_size=11, **options), model.get_weights()
+        return loop(model, X, Y, batch_size=7, **options), model.get_weights()
 
     def on_rank(world):
         # The check would hide a wrong weight, by giving the step the whole batch.

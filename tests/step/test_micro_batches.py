@@ -116,7 +116,7 @@ def test_batch_norm_sees_one_micro_batch_of_each_rank_and_moves_once_for_each(ra
     model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
     reply = ranks.observe(fit)
     assert_all_close(reply.values, model.get_weights())
-    assert ["sees one micro-batch at a time" in warning for warning in reply.warnings] == [True]
+    assert ["sees one micro-batch at a time" in warning for warning in reply.warnings] == [True], reply.warnings
 
 
 @on(2)
@@ -137,6 +137,7 @@ class AlwaysTraining(layers.BatchNormalization):
 @on(2)
 def test_batch_norm_that_trains_unasked_does_not_hang_on_unequal_numbers_of_pieces(ranks):
     def fit(world):
+        hvdtrain.init(strict=False)
         model, data = compiled(hvdtrain.sync_batch_norm(mlp(1, AlwaysTraining()))), regression(5)
         hvdtrain.fit(model, *data, micro_batch_size=2, validation_data=data, verbose=0)
         with pytest.raises(hvdtrain.InputError, match="give that call training=True"):
