@@ -61,7 +61,7 @@ def _loop(model: keras.Model, case: GpuCase, timer: TrialTimer) -> None:
 def main() -> None:
     way = sys.argv[1]
     if way != "plain":
-        hvdtrain.init(0, self_check=False)
+        hvdtrain.init(0, self_check=False, sync_batch_norm=False)
     timer = TrialTimer()
 
     from hvdtrain.storage import checkpoint_timer

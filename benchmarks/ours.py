@@ -30,7 +30,8 @@ def train(case: Case, timer: TrialTimer, ranks: int) -> None:
 def main() -> None:
     if "limit" in sys.argv:
         startup.start(0, alone=True)
-    world, timer = hvdtrain.init(0), TrialTimer()
+    # The other contenders take batch norm's statistics by rank.
+    world, timer = hvdtrain.init(0, sync_batch_norm=False), TrialTimer()
 
     from hvdtrain.storage import checkpoint_timer
 

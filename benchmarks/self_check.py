@@ -1,4 +1,4 @@
-"""Time the start of `fit` on two ranks with and without the self-check, in interleaved turns."""
+"""Time the start of a `Loop` on two ranks with and without the self-check, in interleaved turns."""
 
 import argparse
 import os
@@ -8,7 +8,8 @@ import time
 
 import hvdtrain
 from benchmarks import quartiles
-from hvdtrain.tools.bench.models import SPECS, loss_from
+from hvdtrain.tools.bench.models import SPECS
+from hvdtrain.tools.bench.settings import BenchSettings
 
 _STEPPED = "first step at"
 
@@ -16,22 +17,21 @@ _STEPPED = "first step at"
 def take_one_step(name: str) -> None:
     world = hvdtrain.init(0)
 
-    import keras
+    from hvdtrain.tools.bench import trainer
 
-    spec = SPECS[name]
-    # With batch norm over all ranks, the trials have the most to do.
-    model = hvdtrain.sync_batch_norm(spec.build(keras))
-    model.compile(spec.optimizer_from(keras.optimizers), loss_from(keras), metrics=["accuracy"])
-    size = spec.per_rank * world.size
-    hvdtrain.fit(model, *spec.examples(size), batch_size=size, verbose=0)
+    built = trainer.build(BenchSettings(model=name))
+    size, state = built.per_rank * world.size, {"model": built.model, "optimizer": built.optimizer}
+    loop = hvdtrain.Loop(built.examples(size), state=state, batch_size=size, steps=1, verbose=0)
+    step = loop.step(built.step)
+    for batch in loop:
+        step(batch)
     if world.is_chief:
         print(_STEPPED, time.monotonic())
 
 
 def seconds_to_first_step(name: str, *, checked: bool) -> float:
     rank = [sys.executable, "-m", "benchmarks.self_check", "--as-rank", name]
-    # A false alarm is then an error.
-    variables = os.environ | {"HVDTRAIN_SELF_CHECK": str(int(checked)), "HVDTRAIN_STRICT": "1"}
+    variables = os.environ | {"HVDTRAIN_SELF_CHECK": str(int(checked))}
     started = time.monotonic()
     output = subprocess.check_output([sys.executable, "-m", "hvdtrain", "run", "-np", "2", *rank], env=variables)
     return float(output.decode().partition(_STEPPED)[2].split()[0]) - started

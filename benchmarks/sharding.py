@@ -19,7 +19,7 @@ import hvdtrain
 from benchmarks import quartiles
 from hvdtrain.tools.bench.models import SPECS, loss_from
 
-world = hvdtrain.init(0, self_check=False)
+world = hvdtrain.init(0, self_check=False, sync_batch_norm=False)
 
 import keras  # noqa: E402
 import tensorflow as tf  # noqa: E402

@@ -8,7 +8,7 @@ import warnings
 import hvdtrain
 from hvdtrain.runtime import notices, world
 from hvdtrain.runtime.devices import cores
-from hvdtrain.tools.bench.settings import BenchSettings
+from hvdtrain.tools.bench.settings import MODELS, BenchSettings
 
 MARK = "hvdtrain-bench "
 
@@ -21,14 +21,15 @@ def main(task: str) -> None:
     if here < most_here:
         os.sched_setaffinity(0, allowed[: here * max(usable // most_here, 1)])
         warnings.filterwarnings("ignore", ".* bound each rank")
-    place = hvdtrain.init(0, self_check=False)
+    settings = BenchSettings(**asked["settings"])
+    # The built-in models are those that are compared with other libraries, whose batch norm is by rank.
+    place = hvdtrain.init(0, self_check=False, sync_batch_norm=False if settings.model in MODELS else None)
     if not world.on_gpu() and here == most_here > usable:
         notices.warn(f"{here} ranks share {usable} cores, so their figures and the projection say little; lower -np")
 
     from hvdtrain.tools.bench import timing
 
-    warnings.filterwarnings("ignore", "batch norm")
-    found = timing.measure(BenchSettings(**asked["settings"]), asked["most_ranks"])
+    found = timing.measure(settings, asked["most_ranks"])
     if place.is_chief:
         print(MARK + json.dumps(found), flush=True)
 

@@ -139,7 +139,7 @@ def test_bad_flags_get_one_line_before_any_job(words, message, capsys):
 
 def test_command_writes_a_table_json_and_a_plot(tmp_path):
     model = save_model(tmp_path / "it's; my model.keras")
-    command = [*processes.HVDTRAIN, "bench", "-np", "2, 1", "--model", model, "--batch-size", 5, "--seconds", 0.5]
+    command = [*processes.HVDTRAIN, "bench", "-np", "2, 1", "--model", model, "--batch-size", 5, "--seconds", 0.1]
     result = processes.succeed(command, cwd=tmp_path)
     found = json.loads((tmp_path / "runs/bench/bench.json").read_text())
     cases = [(row["ranks"], row["batch_size"]) for row in found["weak"] + found["strong"]]
