@@ -11,7 +11,6 @@ class _Policy:
         self._strict: bool | None = None
         self._self_check: bool | None = None
         self._sync_batch_norm: bool | None = None
-        self._is_suspended = False
 
     def choose(self, *, strict: bool | None, self_check: bool | None, sync_batch_norm: bool | None = None) -> None:
         """Change the choices that are given, and keep the others."""
@@ -19,13 +18,7 @@ class _Policy:
         self._self_check = self._self_check if self_check is None else self_check
         self._sync_batch_norm = self._sync_batch_norm if sync_batch_norm is None else sync_batch_norm
 
-    def suspend_self_check(self) -> None:
-        """Turn it off for good, whatever the script chooses."""
-        self._is_suspended = True
-
     def wants_self_check(self) -> bool:
-        if self._is_suspended:
-            return False
         return environment.wants_self_check() if self._self_check is None else self._self_check
 
     def is_strict(self) -> bool:
@@ -57,7 +50,6 @@ class _Policy:
 
 _policy = _Policy()
 choose = _policy.choose
-suspend_self_check = _policy.suspend_self_check
 wants_self_check = _policy.wants_self_check
 wants_synchronised_batch_norm = _policy.wants_synchronised_batch_norm
 is_strict = _policy.is_strict

@@ -1,17 +1,21 @@
-"""From the evidence of a difference to its likely cause, and the fix."""
+"""From the evidence of a difference to its likely cause, and the fix.
+
+A step of `fit` or a `Loop` is right whatever it computes, so most causes apply only to other loops.
+"""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from hvdtrain.parallel.causes import GATHER, STATE_FROM_OWN_EXAMPLES
 from hvdtrain.runtime.problem import Problem
 from hvdtrain.tools.verify import differences, evidence
 from hvdtrain.tools.verify.differences import Difference
 from hvdtrain.tools.verify.recording import Role, TensorRecord, Update
 
 _SHARD = "give each rank its own part of every batch, as in x[rank::size], or let hvdtrain.fit or Loop split it"
+_SPLIT = "give every rank the same data and the global batch size, which hvdtrain splits"
+_OUR_STEPS = "train with hvdtrain.fit or hvdtrain.Loop, which give the result of one process"
 # Rounding errors grow in the backward pass, so layer outputs get a tighter tolerance than gradients may.
 _MOST_ROW_TOLERANCE = 2e-2
 
@@ -22,8 +26,9 @@ UNSEEDED = Problem(
 )
 
 
-def same_examples(model: str) -> Problem:
-    return Problem(f"every rank reads the same examples, since {model} gets equal inputs on all", _SHARD)
+def same_examples(model: str, one: Update) -> Problem:
+    cause = f"every rank reads the same examples, since {model} gets equal inputs on all"
+    return Problem(cause, _SPLIT if one.in_our_step else _SHARD)
 
 
 def certain(found: Difference, one: Update, ranks: Sequence[Sequence[Update]], tolerance: float) -> Problem | None:
@@ -36,8 +41,8 @@ def certain(found: Difference, one: Update, ranks: Sequence[Sequence[Update]], t
             "build and train the same model whatever the rank and the size",
         )
     many = [updates[found.position] for updates in ranks]
-    among_ranks = [d for d in differences.every(many[:1], [[other] for other in many[1:]]) if d.part == found.part]
-    if differences.first(among_ranks, tolerance):
+    among_ranks = list(differences.every(many[:1], [[other] for other in many[1:]]))
+    if differences.first((d for d in among_ranks if d.part == found.part), tolerance):
         if found.part == differences.WEIGHTS and found.step == 1:
             if _agree_later(found, ranks):
                 return Problem(
@@ -51,7 +56,7 @@ def certain(found: Difference, one: Update, ranks: Sequence[Sequence[Update]], t
             )
         if found.part == differences.WEIGHTS:
             return Problem("the ranks change their weights differently between steps", "make that change alike on all")
-        if found.part == differences.GRADIENTS:
+        if found.part == differences.GRADIENTS and not one.in_our_step:
             return Problem(
                 "the optimizer is not wrapped, since each rank applies gradients of its own",
                 "pass it to DistributedOptimizer, or in a Horovod script the tape to DistributedGradientTape",
@@ -59,16 +64,23 @@ def certain(found: Difference, one: Update, ranks: Sequence[Sequence[Update]], t
     if found.part == differences.WEIGHTS:
         return None
     if model := evidence.repeated_input(ranks, to_all_models=False):
-        return same_examples(model)
+        return same_examples(model, one)
     if sizes := evidence.batch_sizes(one, many):
         return Problem(
             f"the global batch grows with the ranks, from {sizes[0]} examples to {sizes[1]}",
-            "to train as one rank does, divide the batch size by the number of ranks",
+            _SPLIT if one.in_our_step else "to train as one rank does, divide the batch size by the number of ranks",
         )
     if found.part in (differences.UPDATED, differences.RATE):
         return changed_rate(one, many)
-    divergence = evidence.first_divergence(one, many, min(tolerance, _MOST_ROW_TOLERANCE))
-    return _in_forward_pass(divergence) if divergence and divergence.role is Role.BATCH_NORM else None
+    # The moving statistics of ranks that share them are equal in every bit.
+    if (layer := many[0].local_batch_norm) and differences.largest(among_ranks, differences.STATE):
+        return Problem(
+            f"batch norm is not synchronised, so {layer} takes the statistics of each rank's own examples",
+            "leave out sync_batch_norm=False and HVDTRAIN_SYNC_BATCH_NORM=0, at least to verify the rest"
+            if one.in_our_step
+            else "call hvdtrain.sync_batch_norm(model) before compile, use hvd.SyncBatchNormalization, or freeze it",
+        )
+    return None
 
 
 def _agree_later(found: Difference, ranks: Sequence[Sequence[Update]]) -> bool:
@@ -98,35 +110,26 @@ def likely(found: Difference, one: Update, many: Sequence[Update], tolerance: fl
             "the optimizer makes another update of the same gradients",
             "keep its settings and its state independent of the rank and the size",
         )
+    divergence = evidence.first_divergence(one, many, min(tolerance, _MOST_ROW_TOLERANCE))
+    if one.in_our_step:
+        return Problem("the ranks together get other batches than one rank does", _SPLIT) if divergence else None
     if found.part == differences.SQUARES:
         return Problem(
             "the optimizer squares each rank's slice of a lookup that all examples share",
-            "train with hvdtrain.fit or Loop, or make that gradient dense with tf.convert_to_tensor",
+            f"{_OUR_STEPS}, or make that gradient dense with tf.convert_to_tensor",
         )
     if problem := _sum_for_mean(one, many, tolerance):
         return problem
-    tolerance = min(tolerance, _MOST_ROW_TOLERANCE)
-    if divergence := evidence.first_divergence(one, many, tolerance):
+    if divergence:
         return _in_forward_pass(divergence)
     if found.part == differences.STATE:
-        return STATE_FROM_OWN_EXAMPLES
-    output_gradients = evidence.output_gradients(one, many, tolerance)
-    if mixed := next((gradient for gradient in output_gradients if gradient.residual > 10 * tolerance), None):
-        return Problem(
-            f"a loss across examples without gather, since {mixed.layer} gives the same outputs, but what the loss "
-            "asks of each depends on the rest of its rank's batch",
-            f"{GATHER}; if it does treat each example apart, look for a term that is summed, for labels that are "
-            "split otherwise than the inputs or drawn by rank, and for a second network that is not broadcast",
-        )
-    # With a regulariser or with unequal slices, the gradients are only roughly a multiple of the reference.
-    if problem := _sum_for_mean(one, many, 0.15):
-        return problem
-    if any(np.ptp(gradient.factors) > 10 * tolerance * np.abs(gradient.factors).max() for gradient in output_gradients):
-        return Problem(
-            "the ranks give their examples unequal weights, as a mean over unequal counts or the root of a mean does",
-            f"pass this rank's count as optimizer.apply(..., weight=count), or {GATHER}",
-        )
-    return None
+        return Problem("this variable is updated from one rank's examples", _OUR_STEPS)
+    if not evidence.has_outputs(one, many):
+        return None
+    return Problem(
+        "the loss, or what is done to its gradients, depends on how the batch is split, since the outputs agree",
+        _OUR_STEPS,
+    )
 
 
 def _sum_for_mean(one: Update, many: Sequence[Update], slack: float) -> Problem | None:
@@ -151,17 +154,12 @@ def _in_forward_pass(first: TensorRecord) -> Problem:
             f"the ranks together give {first.layer} other inputs than one rank does",
             f"shuffle and draw for the global batch, with one seed, and only then {_SHARD}",
         )
-    if first.role is Role.BATCH_NORM:
-        return Problem(
-            f"batch norm is not synchronised, since the outputs first differ at {first.layer}",
-            "call hvdtrain.sync_batch_norm(model) before compile, use hvd.SyncBatchNormalization, or freeze it",
-        )
     if first.role is Role.RANDOM:
         return Problem(
             f"{first.layer} draws its random numbers by rank, not by example, which trains as well but differently",
-            "train with hvdtrain.fit or Loop, or switch the layer off to verify the rest",
+            f"{_OUR_STEPS}, or switch the layer off to verify the rest",
         )
     return Problem(
         f"{first.layer} gives other outputs for the same examples, so it mixes them or draws with tf.random",
-        "mix the rows that hvdtrain.gather returns, and draw with keras.random in hvdtrain.fit or Loop",
+        _OUR_STEPS,
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvdtrain.tools.verify.recording import Update, Values
+from hvdtrain.tools.verify.recording import Update, Value, Values
 
 # The tolerance follows the least precise dtype that a step computes or communicates in.
 _TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2}
@@ -17,6 +17,8 @@ _RATE_TOLERANCE = 1e-6
 # A gradient that is mathematically zero holds only rounding errors. So differences are divided by at least this
 # share of the largest norm.
 _FLOOR = 1e-2
+# If a run that only rounds differently changes a gradient by this share of itself, it holds nothing else.
+_ALL_ROUNDING = 0.1
 
 WEIGHTS, GRADIENTS, STATE, SQUARES, UPDATED = "weights", "gradients", "state", "squares", "updated"
 RATE, VARIABLES, STEPS = "rate", "variables", "steps"
@@ -34,18 +36,42 @@ def tolerance_of(updates: Iterable[Update]) -> float:
     return max((_TOLERANCES.get(name, _TOLERANCE) for update in updates for name in update.types), default=_TOLERANCE)
 
 
+def _length(value: Value) -> float:
+    return float(np.linalg.norm(value.sketch))
+
+
+def _floor(values: Values) -> float:
+    return _FLOOR * max(filter(math.isfinite, map(_length, values.values())), default=0.0)
+
+
 def between(reference: Values, other: Values) -> Iterator[tuple[float, str]]:
     """The relative difference and the name of each variable that both recordings have."""
-    lengths = {key: float(np.linalg.norm(value.sketch)) for key, value in reference.items()}
-    floor = _FLOOR * max(filter(math.isfinite, lengths.values()), default=0.0)
+    floor = _floor(reference)
     for key, value in reference.items():
         if key in other and other[key].shape == value.shape:
             if np.array_equal(value.sketch, other[key].sketch, equal_nan=True):
                 yield 0.0, value.name
             else:
                 with np.errstate(all="ignore"):
-                    size = np.linalg.norm(other[key].sketch - value.sketch) / max(lengths[key], floor)
+                    size = np.linalg.norm(other[key].sketch - value.sketch) / max(_length(value), floor)
                 yield float(np.nan_to_num(size, nan=math.inf, posinf=math.inf)), value.name
+
+
+def only_rounding(reference: Sequence[Update], nudged: Sequence[Update], many: Sequence[Update]) -> set[str]:
+    """The variables whose gradients are mathematically zero, like a bias before batch norm.
+
+    Those are negligible in every run and at every step, and the `nudged` run gives them other values altogether.
+    """
+    unsteady, large = set[str](), set[str]()
+    for one, other, of_ranks in zip(reference, nudged, many, strict=False):
+        floor = _floor(one.gradients)
+        for key, value in one.gradients.items() if are_comparable(one, [other, of_ranks]) else ():
+            values = [update.gradients.get(key) for update in (one, other, of_ranks)]
+            if not all(found and _length(found) < floor for found in values):
+                large.add(value.name)
+            elif np.linalg.norm(other.gradients[key].sketch - value.sketch) > _ALL_ROUNDING * _length(value):
+                unsteady.add(value.name)
+    return unsteady - large
 
 
 def are_comparable(reference: Update, others: Sequence[Update]) -> bool:

@@ -1,10 +1,9 @@
 """What the rows that went through the model say about a difference.
 
-Ranks may split a batch in any order, and micro-batches run a row twice. So rows are compared as sets.
+Ranks may split a batch in any order, so rows are compared as sets.
 """
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from hvdtrain.tools.verify.recording import Role, TensorRecord, Update
 _MOST_ROWS = 256
 # A factor on the tolerance. A row's sketch is imprecise, and different rows are far apart anyway.
 _SLACK = 10
-_BATCH_NORM_TOLERANCE = 1e-5
 
 
 def _by_tensor(update: Update) -> dict[Hashable, TensorRecord]:
@@ -56,7 +54,7 @@ def repeated_input(ranks: Sequence[Sequence[Update]], *, to_all_models: bool) ->
 
 
 def _are_equal(one: TensorRecord, other: TensorRecord) -> bool:
-    return one.rows.shape == other.rows.shape and np.allclose(one.rows, other.rows, rtol=1e-6, atol=0)
+    return one.rows.shape == other.rows.shape and np.allclose(one.rows, other.rows, rtol=1e-6, atol=0, equal_nan=True)
 
 
 def batch_sizes(one: Update, many: Sequence[Update]) -> tuple[int, int] | None:
@@ -81,42 +79,16 @@ def first_divergence(one: Update, many: Sequence[Update], tolerance: float) -> T
     """The first tensor of the forward pass whose rows on the ranks are not those of the one rank."""
     for reference, parts in _pairs(one, many):
         rows = np.concatenate([part.rows for part in parts])
-        # Local statistics may be within 16-bit rounding of the global ones, and are wrong all the same.
-        limit = min(tolerance, _BATCH_NORM_TOLERANCE) if parts[0].role is Role.BATCH_NORM else tolerance
-        if reference.role is not Role.OUTPUT_GRADIENT and not (
-            _are_among(rows, reference.rows, limit) and _are_among(reference.rows, rows, limit)
+        if reference.role is not Role.OWN_GRADIENTS and not (
+            _are_among(rows, reference.rows, tolerance) and _are_among(reference.rows, rows, tolerance)
         ):
             return parts[0]
     return None
 
 
-class OutputGradients(NamedTuple):
-    """The gradient of the loss with respect to a model's output, compared with that of the same rows on one rank."""
-
-    layer: str
-    factors: list[float]  # for each rank, the multiple that fits best
-    residual: float  # the largest share that such a multiple leaves unexplained
-
-
-def output_gradients(one: Update, many: Sequence[Update], tolerance: float) -> list[OutputGradients]:
-    """If the loss treats each example separately, a rank's output gradient is a multiple of the reference's."""
-    found = []
-    for reference, parts in _pairs(one, many):
-        if reference.role is Role.OUTPUT_GRADIENT and len(reference.rows):
-            fits = [fit for part in parts if (fit := _fit_rows(reference.rows, part.rows, tolerance))]
-            if fits:
-                found.append(
-                    OutputGradients(reference.layer, [factor for factor, _ in fits], max(left for _, left in fits))
-                )
-    return found
-
-
-def _fit_rows(reference: np.ndarray, own: np.ndarray, tolerance: float) -> tuple[float, float] | None:
-    (outputs, expected), (own_outputs, found) = np.hsplit(reference, 2), np.hsplit(own[:_MOST_ROWS], 2)
-    distances = _distances(own_outputs, outputs)
-    # Rows are matched by their outputs. A row whose output is close to several is left out.
-    known = (distances <= 4 * distances.min(1, keepdims=True) + tolerance / _SLACK).sum(1) == 1
-    return fit(expected[distances.argmin(1)[known]], found[known])
+def has_outputs(one: Update, many: Sequence[Update]) -> bool:
+    """Whether the output of a model was seen in all runs."""
+    return any(reference.role is Role.OUTPUT for reference, _ in _pairs(one, many))
 
 
 def fit(reference: np.ndarray, other: np.ndarray) -> tuple[float, float] | None:
@@ -128,8 +100,8 @@ def fit(reference: np.ndarray, other: np.ndarray) -> tuple[float, float] | None:
 
 
 def losses_differ(ranks: Sequence[Sequence[Update]]) -> bool:
-    """Whether the ranks' output gradients differ, as when each rank's loss covers its own nodes of one graph."""
+    """Whether the ranks' own gradients differ, as when each rank's loss covers its own nodes of one graph."""
     chiefs, *others = (
-        [s.rows for u in updates for s in u.tensor_records if s.role is Role.OUTPUT_GRADIENT] for updates in ranks
+        [s for u in updates for s in u.tensor_records if s.role is Role.OWN_GRADIENTS] for updates in ranks
     )
-    return any(not np.array_equal(one, other) for own in others for one, other in zip(chiefs, own, strict=False))
+    return any(not _are_equal(one, other) for own in others for one, other in zip(chiefs, own, strict=False))

@@ -1,4 +1,8 @@
-"""Watching the forward and backward passes, for the evidence that tells one cause of a difference from another."""
+"""Watching the batches and the passes, for the evidence that tells one cause of a difference from another.
+
+Nothing is added to the passes of a step of `fit` or a `Loop`. Its graph decides how the ranks share it, so that
+would verify another program than the one that really runs.
+"""
 
 import collections
 import contextlib
@@ -11,15 +15,19 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.backend import graphs, hooks, private
-from hvdtrain.backend.variables import Variable
-from hvdtrain.parallel import batch_slice, step_scope
+from hvdtrain.backend.variables import Gradient, Variable
+from hvdtrain.parallel import step_scope
+from hvdtrain.runtime import differences
 from hvdtrain.tools.verify.recording import Role, TensorRecord
 
 _DIRECTIONS = 3
-_KEPT_RECORDS, _KEPT_OUTPUTS = 10_000, 8
+_KEPT_RECORDS = 10_000
 # Relative, by the type that a layer computes in. In 16 bits, a smaller one would vanish in the cast.
 _NUDGES = {"float16": 2.0**-12, "bfloat16": 2.0**-9}
 _NUDGE = 2.0**-22
+# A long sum of similar terms rounds the same way at each, and a nudge to the weights is too small to change which way.
+# A factor on the whole backward pass does. This one is exact in every type.
+_BACKWARD_FACTOR = 23 / 32
 
 
 class Passes:
@@ -27,15 +35,18 @@ class Passes:
 
     Attributes:
         types: Those that the layers compute in.
+        local_batch_norm: The first layer seen to take the statistics of a rank's own rows.
     """
 
     def __init__(self, *, nudged: bool) -> None:
         self.types: set[str] = set()
+        self.local_batch_norm: str | None = None
         self._nudged, self._thread = nudged, threading.current_thread()
         self._layers: dict[int, tuple[int, keras.Layer]] = {}
+        self._owners: list[keras.Layer] = []  # of variables
         self._depth = 0
         self._graph: tf.Graph | None = None  # of the outermost call, if that is watched
-        self._outputs: collections.deque[tuple[keras.Layer, int, tf.Tensor]] = collections.deque(maxlen=_KEPT_OUTPUTS)
+        self._batch: list[TensorRecord] = []
         self._tensor_records: collections.deque[TensorRecord] = collections.deque(maxlen=_KEPT_RECORDS)
         self._were_taken = False
 
@@ -52,13 +63,29 @@ class Passes:
         def gradient(
             original: Callable[..., Any], tape: tf.GradientTape, target: Any, sources: Any, *args: Any, **kwargs: Any
         ) -> Any:
-            return self._gradient(lambda wanted: original(tape, target, wanted, *args, **kwargs), sources)
+            of_variables = all(isinstance(one, keras.Variable | tf.Variable) for one in tf.nest.flatten(sources))
+            if self._nudged and of_variables and _is_float(target) and not args and "output_gradients" not in kwargs:
+                factors = _BACKWARD_FACTOR * tf.ones_like(target)
+                return tf.nest.map_structure(_unscaled, original(tape, target, sources, factors, **kwargs))
+            gradients = original(tape, target, sources, *args, **kwargs)
+            if of_variables and threading.current_thread() is self._thread and self._records_rows():
+                self._record_gradients(gradients)
+            return gradients
 
         with hooks.CALL_LAYER.installed(call), hooks.TAPE_GRADIENT.installed(gradient):
             yield
 
-    def take(self) -> list[TensorRecord]:
+    def begin_batch(self, data: object, rows: int | None) -> None:
+        """Note the first `rows` of `data` as this rank's part of the batch that one of our steps is about to get."""
+        self._batch = [
+            TensorRecord(("batch", index), "the step", Role.INPUT, _sketched_rows(tensor[:rows]).numpy().astype(float))
+            for index, tensor in enumerate(_batches(data))
+        ]
+
+    def take(self, *, in_our_step: bool) -> list[TensorRecord]:
         """The records of the passes that led to an update. Several updates may follow from the same passes."""
+        if in_our_step:
+            return self._batch
         self._were_taken = True
         return list(self._tensor_records)
 
@@ -66,7 +93,7 @@ class Passes:
         """The weights of the layers seen so far, or the variables that those change by themselves."""
         return {
             (number, index): variable
-            for number, layer in self._layers.values()
+            for number, layer in enumerate(self._owners)
             for index, variable in enumerate(_own_variables(layer))
             if state == (layer.trainable and not variable.trainable)
         }
@@ -74,34 +101,38 @@ class Passes:
     def _call(
         self, original: Callable[..., Any], layer: keras.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        outermost, graph = self._depth == 0, graphs.current()
+        outermost = self._depth == 0
         if outermost:
-            self._graph = graph if _trains(args, kwargs) else None
+            self._graph = graphs.current() if _trains(args, kwargs) else None
         if self._graph is not None and not private.in_symbolic_scope():
             self._register(layer)
-        # In a graph of its own, as in a recurrent cell, a layer is left to the one around it.
-        watched = graph is self._graph and not private.in_symbolic_scope()
+            if kwargs.get("training") is True and _is_local_batch_norm(layer):
+                self.local_batch_norm = self.local_batch_norm or layer.name
+        watched = self._records_rows()
         if watched and outermost:
             for index, tensor in enumerate(_batches([args, kwargs])):
-                self._record(layer, Role.INPUT, ("input", index), tensor)
+                self._record(layer.name, Role.INPUT, (self._layers[id(layer)][0], "input", index), tensor)
         self._depth += 1
         try:
             result = original(layer, *args, **kwargs)
         finally:
             self._depth -= 1
-        role = _role_of(layer, kwargs) or (Role.OUTPUT if outermost else None)
-        for index, tensor in enumerate(_batches(result) if watched and role else []):
-            self._record(layer, role or Role.OUTPUT, ("output", index), tensor)
-            if outermost and tensor.dtype.is_floating:
-                # Keras's losses take the logits behind a softmax or a sigmoid, so those get the gradient.
-                self._outputs.append((layer, index, private.logits_of(tensor, tensor)))
+        if watched and (role := _role_of(layer) or (Role.OUTPUT if outermost else None)):
+            for index, tensor in enumerate(_batches(result)):
+                self._record(layer.name, role, (self._layers[id(layer)][0], "output", index), tensor)
         return result
+
+    def _records_rows(self) -> bool:
+        # In a graph of its own, as in a recurrent cell, a layer is left to the one around it.
+        return graphs.current() is self._graph and not (private.in_symbolic_scope() or step_scope.is_active())
 
     def _register(self, layer: keras.Layer) -> None:
         if id(layer) in self._layers:
             return
         self._layers[id(layer)] = len(self._layers), layer
         self.types.add(layer.compute_dtype)
+        # A step may make layers without variables each time it is traced, and several ranks trace more often.
+        self._owners += [layer] if _own_variables(layer) else []
         if self._nudged:
             rng, size = np.random.default_rng(len(self._layers)), _NUDGES.get(layer.compute_dtype, _NUDGE)
             with tf.init_scope():
@@ -111,35 +142,31 @@ class Passes:
                         (value * rng.normal(1, size, value.shape)).astype(value.dtype)
                     )
 
-    def _gradient(self, original: Callable[[Any], Any], sources: Any) -> Any:
-        graph = None if tf.executing_eagerly() else graphs.current()
-        outputs = [entry for entry in self._outputs if getattr(entry[2], "graph", None) is graph]
-        flat = tf.nest.flatten(sources)
-        if not outputs or not all(isinstance(source, keras.Variable | tf.Variable) for source in flat):
-            return original(sources)
-        gradients, of_outputs = original([sources, [tensor for _, _, tensor in outputs]])
-        # A step may differentiate several losses, each by its own variables.
-        loss = tuple(tuple(source.shape) for source in flat)
-        for (layer, index, tensor), gradient in zip(outputs, of_outputs, strict=True):
-            if gradient is not None:
-                self._record(layer, Role.OUTPUT_GRADIENT, (loss, index), tensor, tf.convert_to_tensor(gradient))
-        return gradients
+    def _record_gradients(self, gradients: object) -> None:
+        parts = [g.values if isinstance(g, tf.IndexedSlices) else g for g in tf.nest.flatten(gradients)]
+        with private.stop_recording():
+            if norms := [tf.norm(tf.cast(part, tf.float32)) for part in parts if isinstance(part, tf.Tensor)]:
+                self._record("the tape", Role.OWN_GRADIENTS, ("gradients",), tf.stack(norms)[None])
 
-    def _record(self, layer: keras.Layer, role: Role, place: tuple[Hashable, ...], *tensors: tf.Tensor) -> None:
-        key, name = (self._layers[id(layer)][0], *place), layer.name
-
-        def store(rows: np.ndarray, has_examples: bool) -> None:
+    def _record(self, name: str, role: Role, key: tuple[Hashable, ...], tensor: tf.Tensor) -> None:
+        def store(rows: np.ndarray) -> None:
             if self._were_taken and role is Role.INPUT:
                 self._were_taken = False
                 self._tensor_records.clear()
-            self._tensor_records.append(
-                TensorRecord(key, name, role, rows[: None if has_examples else 0].astype(float))
-            )
+            self._tensor_records.append(TensorRecord(key, name, role, rows.astype(float)))
 
         with private.stop_recording():
-            # A rank without examples works on a filler.
-            has_examples = not step_scope.is_active() or batch_slice.has_examples()
-            tf.numpy_function(store, [tf.concat(list(map(_sketched_rows, tensors)), 1), has_examples], [])
+            tf.numpy_function(store, [_sketched_rows(tensor)], [])
+
+
+def _is_float(target: object) -> bool:
+    return isinstance(target, tf.Tensor) and target.dtype.is_floating
+
+
+def _unscaled(gradient: Gradient) -> Gradient:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(gradient.values / _BACKWARD_FACTOR, gradient.indices, gradient.dense_shape)
+    return None if gradient is None else gradient / _BACKWARD_FACTOR
 
 
 def _trains(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -151,11 +178,15 @@ def _trains(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return not graphs.in_dataset() and (kwargs.get("training") is True or private.is_any_tape_recording())
 
 
-def _role_of(layer: keras.Layer, kwargs: dict[str, Any]) -> Role | None:
+def _is_local_batch_norm(layer: keras.Layer) -> bool:
+    if not (isinstance(layer, keras.layers.BatchNormalization) and layer.trainable) or layer.synchronized:
+        return False
+    by_default = step_scope.is_active() and differences.wants_synchronised_batch_norm()
+    return not (by_default or hooks.MOMENTS.is_replaced_on(layer) or hooks.MOMENTS.is_overridden_by(layer))
+
+
+def _role_of(layer: keras.Layer) -> Role | None:
     """Why the output of a layer might depend on the number of ranks, if it might."""
-    if isinstance(layer, keras.layers.BatchNormalization):
-        is_local = not (hooks.MOMENTS.is_replaced_on(layer) or hooks.MOMENTS.is_overridden_by(layer))
-        return Role.BATCH_NORM if is_local and layer.trainable and kwargs.get("training") is True else None
     if private.seed_generators(getattr(layer, "cell", layer), []):
         return Role.RANDOM
     return None if type(layer).__module__.startswith("keras.") else Role.OUTPUT
@@ -176,5 +207,6 @@ def _sketched_rows(tensor: tf.Tensor) -> tf.Tensor:
     """Each row along a few random directions, and its length."""
     shape = tf.shape(tensor)
     rows = tf.reshape(tf.cast(tf.stop_gradient(tensor), tf.float32), [shape[0], tf.reduce_prod(shape[1:])])
+    rows = tf.where(tf.math.is_finite(rows), rows, 0.0)
     directions = tf.random.stateless_normal([tf.shape(rows)[1], _DIRECTIONS], [0, 0], alg="philox")
     return tf.concat([rows @ directions, tf.norm(rows, axis=1, keepdims=True)], 1)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.parallel import startup
-from hvdtrain.runtime import differences, environment, generators, world
+from hvdtrain.runtime import environment, generators, world
 from hvdtrain.runtime.programs import Program
 from hvdtrain.runtime.scoped import assigned
 from hvdtrain.runtime.world import World
@@ -42,8 +42,6 @@ def main(task: Task, seed: int, program: list[str]) -> None:
     # Python makes `__file__` absolute too.
     program = program if program[0] == "-m" else [str(Path(program[0]).absolute()), *program[1:]]
     original = startup.start
-    # The recorder would take the self-check's trials for steps.
-    differences.suspend_self_check()
 
     def start(given: int | None, *args: Any, **kwargs: Any) -> World:
         return original(seed if given is None and world.existing() is None else given, *args, **kwargs)

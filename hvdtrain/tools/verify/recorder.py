@@ -9,7 +9,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from hvdtrain.backend import compatibility, hooks, private
 from hvdtrain.backend.variables import Variable, name_of
-from hvdtrain.parallel import sketch, startup
+from hvdtrain.parallel import sketch, startup, step_scope
 from hvdtrain.parallel.sketch import Slices
 from hvdtrain.runtime import world
 from hvdtrain.runtime.scoped import assigned
@@ -26,6 +26,9 @@ from hvdtrain.tools.verify import recording, redirect, without_xla
 from hvdtrain.tools.verify.overlay import Overlay
 from hvdtrain.tools.verify.passes import Passes
 from hvdtrain.tools.verify.recording import Task, Update, Value, Values
+
+if TYPE_CHECKING:
+    from hvdtrain.parallel.batch import Batch
 
 Gradient = np.ndarray | Slices
 Variables = dict[Hashable, Variable]
@@ -62,6 +65,7 @@ def recorded(task: Task, on_end: Callable[[], object] = int) -> Iterator[None]:
                 return original(exchange, tensor, *args, **kwargs)
 
             stack.enter_context(assigned(Exchange, start_allreduce=start_allreduce))
+            stack.enter_context(_batches_given_to(passes))
             stack.enter_context(redirect.run_folders(overlay))
             # The comparison finds a loop that is not distributed, and can say more about it.
             stack.enter_context(tape_loops.tolerated())
@@ -73,6 +77,28 @@ def recorded(task: Task, on_end: Callable[[], object] = int) -> Iterator[None]:
         stack.enter_context(_Recorder(task, passes, on_end).installed())
         with contextlib.suppress(_Enough):
             yield
+
+
+def _batches_given_to(passes: Passes) -> contextlib.AbstractContextManager[None]:
+    """Call it after `init`."""
+    from hvdtrain.step.choice import SharedStep
+
+    one, several = SharedStep.__call__, SharedStep.several
+
+    def note(batch: "Batch") -> None:
+        # Every rank has a batch that is whole, so the chief's stands for all.
+        whole = None if world.current().is_chief else 0
+        passes.begin_batch(batch.data, whole if batch._is_whole else batch.count)
+
+    def call_on_one(step: SharedStep, batch: "Batch", /, *args: Any, **kwargs: Any) -> Any:
+        note(batch)
+        return one(step, batch, *args, **kwargs)
+
+    def call_on_several(step: SharedStep, batches: Sequence["Batch"]) -> Any:
+        note(batches[0])
+        return several(step, batches)
+
+    return assigned(SharedStep, __call__=call_on_one, several=call_on_several)
 
 
 @contextlib.contextmanager
@@ -159,7 +185,7 @@ class _Recorder:
         weights = trained | {key: v for key, v in self._passes.variables(state=False).items() if id(v) not in known}
         state = self._passes.variables(state=True)
         inner = getattr(optimizer, "inner_optimizer", optimizer)
-        takes_squares = not isinstance(inner, keras.optimizers.SGD)
+        takes_squares, in_our_step = not isinstance(inner, keras.optimizers.SGD), step_scope.is_active()
         sent = [
             Slices(_widened(g.values), tf.cast(g.indices, tf.int64)) if isinstance(g, tf.IndexedSlices) else _widened(g)
             for g in grads
@@ -179,7 +205,9 @@ class _Recorder:
                 state=_values(state, state_values),
                 gradients=_values(trained, own),
                 squares=_values({i: trained[i] for i in squares}, list(squares.values())) if takes_squares else {},
-                tensor_records=self._passes.take(),
+                tensor_records=self._passes.take(in_our_step=in_our_step),
+                in_our_step=in_our_step,
+                local_batch_norm=self._passes.local_batch_norm,
                 idle=sorted(unused.name for unused in self._idle),
             )
             return self._begin(id(optimizer), update, own)

@@ -21,7 +21,7 @@ class Task:
         folder: For the recording, and for what the script would write elsewhere.
         steps: The run ends when an optimizer has made this many updates.
         reference: The folder of the run whose gradients this one applies in place of its own.
-        nudged: Whether the weights are moved by a rounding error, to see what that does to the gradients.
+        nudged: Whether the run is made to round differently, to see what that does to the gradients.
     """
 
     folder: Path
@@ -40,11 +40,10 @@ class Value(NamedTuple):
 
 
 class Role(enum.Enum):
-    INPUT = enum.auto()  # of a model
+    INPUT = enum.auto()  # of a model, or of one of our steps
     OUTPUT = enum.auto()  # of a model, or of a layer of the user's
-    BATCH_NORM = enum.auto()  # the output of a batch norm layer that is not synchronised
     RANDOM = enum.auto()  # the output of a layer that has a seed
-    OUTPUT_GRADIENT = enum.auto()  # a model's output, joined with the gradient of the loss with respect to it
+    OWN_GRADIENTS = enum.auto()  # one row with the norm of each gradient that a tape has returned
 
 
 class TensorRecord(NamedTuple):
@@ -72,6 +71,8 @@ class Update:
     gradients: Values
     squares: Values  # the squared slices of sparse gradients, if the optimizer uses them
     tensor_records: list[TensorRecord]
+    in_our_step: bool  # whether `fit` or a `Loop` has shared the step among the ranks
+    local_batch_norm: str | None  # a layer that takes the statistics of the rank's own rows
     idle: list[str]  # the optimizers that exist, and have made no update so far
     updated: Values = field(default_factory=dict)
 

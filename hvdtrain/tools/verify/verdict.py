@@ -64,6 +64,7 @@ class _Comparison:
         self._differences = list(differences.every(reference, ranks))
         self._tolerance = differences.tolerance_of([*reference, *ranks[0]])
         self._noise: float | None = None
+        self._rounding: set[str] = set()
 
     def verdict(self, run: Callable[..., list[list[Update]]]) -> Verdict:
         if not (found := self._first()):
@@ -71,7 +72,14 @@ class _Comparison:
         if problem := self._certain_cause(found):
             return self._failure(found, problem)
         if found.part in _COMPUTED:
-            self._noise = differences.largest(self._against(run("nudged", nudged=True)), *_COMPUTED)
+            nudged = run("nudged", nudged=True)
+            self._rounding = differences.only_rounding(self._reference, nudged[0], self._ranks[0])
+            self._differences = [
+                d for d in self._differences if d.part != GRADIENTS or d.variable not in self._rounding
+            ]
+            if not (found := self._first()):
+                return self._agreement()
+            self._noise = differences.largest(self._against(nudged), *_COMPUTED)
         # A nudged run that stays close to the first shows already that the script repeats.
         if self._noise is None or _MARGIN * self._noise >= found.size:
             repeat = self._against(run("repeat"))
@@ -90,10 +98,14 @@ class _Comparison:
         problem = self._certain_cause(found) or causes.likely(found, *self._updates_at(found), self._tolerance)
         if problem:
             return self._failure(found, problem)
+        if self._updates_at(found)[0].in_our_step:
+            return self._unexplained(
+                found,
+                "the script repeats on one rank, and its step gets the same batches; look for a use of the rank or "
+                "the size, and for strict=False or self_check=False, which let a step differ",
+            )
         return self._unexplained(
-            found,
-            "the script repeats on one rank, the ranks agree with each other, and no input or output of a Keras "
-            "layer was seen to differ; look at the loss, and at what is done to gradients before the optimizer",
+            found, "the script repeats on one rank, and the ranks agree, but no output of a Keras layer was seen"
         )
 
     def _against(self, run: list[list[Update]]) -> list[Difference]:
@@ -128,7 +140,7 @@ class _Comparison:
         size = len(self._ranks)
         model = evidence.repeated_input(self._ranks, to_all_models=True)
         if model and not evidence.losses_differ(self._ranks):
-            problem = causes.same_examples(model)
+            problem = causes.same_examples(model, self._reference[0])
             heading = f"FAILED: from step 1, {size} ranks match one rank only because each does all of its work"
             return Verdict(False, [heading, f"Likely cause: {problem.cause}", f"Fix: {problem.fix}"])
         gradients = [found for found in self._differences if found.part == GRADIENTS]
@@ -145,14 +157,17 @@ class _Comparison:
             f"Largest difference: {worst.size:.2g} in the gradient of {worst.variable} at step {worst.step}, and "
             f"{weights:.2g} in the weights; the tolerance is {self._tolerance:.2g}",
         ]
+        if names := sorted(self._rounding):
+            more = f" (with {len(names) - 1} more)" if names[1:] else ""
+            lines.append(f"Not compared: the gradient of {names[0]}{more}, which is zero but for rounding")
         if idle := self._reference[-1].idle:
             lines.append(
                 f"Not compared: the optimizer {', '.join(idle)}, which made no update; if it trains, raise --steps"
             )
         if self._tolerance > _FINE:
-            lines.append(
-                "A small fault would pass at this tolerance; if the script can run in float32, verify that too"
-            )
+            is_coarse = differences.tolerance_of(self._reference + self._ranks[0]) > _FINE
+            advice = "; if the script can run in float32, verify that too" * is_coarse
+            lines.append(f"A small fault would pass at this tolerance{advice}")
         if self._noise is not None:
             lines.append(f"Rounding alone moves this model's gradients by {self._noise:.2g}")
         if skipped := len(self._reference) - len({found.position for found in gradients}):

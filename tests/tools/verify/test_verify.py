@@ -1,5 +1,6 @@
 """What `verify` makes of right and wrong scripts, which run under the recorder on the shared ranks."""
 
+import contextlib
 import functools
 import itertools
 import re
@@ -13,6 +14,7 @@ import tensorflow as tf
 import hvdtrain
 from hvdtrain.parallel import sketch
 from hvdtrain.tools.verify import verdict
+from hvdtrain.tools.verify.recording import Task
 from tests.harness.ranks import slow
 
 BATCH = 12
@@ -117,14 +119,16 @@ def centring(name):
 
 
 GRADIENT = "the gradient of net/hidden/kernel differs"
+BY_SPLIT = "the loss, or what is done to its gradients, depends on how the batch is split"
 FAULTS = {
+    "own clipping": ({"change": lambda g, world: tf.clip_by_value(g, -0.05, 0.05)}, GRADIENT, BY_SPLIT),
     "unwrapped": ({"wrap": lambda optimizer: optimizer}, GRADIENT, "the optimizer is not wrapped"),
     "no broadcast": ({"begin": id}, "net/hidden/kernel differs by", "a missing broadcast"),
     "same examples": ({"part": first_rows}, GRADIENT, "every rank reads the same examples"),
     "sum over examples": ({"loss": summed}, GRADIENT, "a sum where a mean belongs, since the gradients are 0.5 times"),
     "sum over ranks": ({"change": lambda g, world: g * world.size}, GRADIENT, "a sum where a mean belongs"),
     "batch norm": ({"middle": keras.layers.BatchNormalization}, GRADIENT, "batch norm is not synchronised"),
-    "no gather": ({"loss": contrastive}, GRADIENT, "a loss across examples without gather"),
+    "no gather": ({"loss": contrastive}, GRADIENT, BY_SPLIT),
     "unseeded": ({"seed": None}, GRADIENT, "randomness that is not seeded"),
     "batch grows": ({"part": own_batch}, GRADIENT, "the global batch grows with the ranks, from 12 examples to 24"),
     "rate grows": (
@@ -139,7 +143,7 @@ FAULTS = {
     ),
     "dropout": ({"middle": functools.partial(keras.layers.Dropout, 0.5)}, GRADIENT, "middle draws its random numbers"),
     "other batches": ({"part": own_half}, GRADIENT, "the ranks together give net other inputs"),
-    "unequal slices": ({"part": unequal}, GRADIENT, "the ranks give their examples unequal weights"),
+    "unequal slices": ({"part": unequal}, GRADIENT, BY_SPLIT),
     "mixing layer": ({"middle": centring}, GRADIENT, "middle gives other outputs for the same examples"),
 }
 COMMONEST = ("unwrapped", "no broadcast", "sum over examples", "batch norm", "no gather", "rate grows")
@@ -156,7 +160,7 @@ def test_fault_is_named_with_its_step_and_variable(verify, fault):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("fault", ["no gather", "unwrapped", "batch norm", "sum over examples"])
+@pytest.mark.parametrize("fault", ["no gather", "batch norm"])
 def test_fault_is_named_in_a_graph(verify, fault):
     options, _, cause = FAULTS[fault]
     assert f"Likely cause: {cause}" in str(verify(tape_loop, trace=tf.function, **options))
@@ -169,7 +173,12 @@ def test_ranks_that_all_take_the_whole_batch_fail_though_the_weights_agree(verif
 
 
 def test_difference_without_evidence_is_not_guessed_at(verify):
-    result = verify(tape_loop, change=lambda gradient, world: tf.clip_by_value(gradient, -0.05, 0.05))
+    def script(world):
+        weight, optimizer = keras.Variable([1.0]), hvdtrain.DistributedOptimizer(keras.optimizers.SGD())
+        while True:
+            optimizer.apply([weight + world.rank / 3], [weight])
+
+    result = verify(script)
     assert not result.passed
     assert result.lines[1].startswith("Cannot tell why"), result
 
@@ -205,6 +214,7 @@ def test_right_tape_loop_passes(verify, options):
     assert largest_difference(verify(tape_loop, **options)) < 1e-5
 
 
+@pytest.mark.long
 def test_rounding_that_adam_magnifies_is_no_failure(verify, job_of):
     # The bias before batch norm has a gradient of zero, and Adam makes whole steps of its rounding error.
     options = {
@@ -254,6 +264,7 @@ def fit(world, *, middle=None, dtype=None, scale=None, loss="mse", jit_compile="
         slow({"plain": True}),
         slow({"plain": True, "jit_compile": True}),
         slow({"batch_size": 1}),
+        slow({"loss": contrastive, "middle": centring}),
         slow({"batch_size": 7, "micro_batch_size": 2}),
         slow({"steps_per_epoch": 1, "validation_split": 0.2}),
     ],
@@ -266,14 +277,84 @@ def test_right_fit_passes(verify, options):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"middle": keras.layers.BatchNormalization}, "batch norm is not synchronised"),
         ({"middle": keras.layers.BatchNormalization, "dtype": "mixed_float16"}, "batch norm is not synchronised"),
-        ({"loss": contrastive}, "a loss across examples without gather"),
-        ({"loss": keras.losses.MeanSquaredError("sum"), "plain": True}, "a sum where a mean belongs"),
+        ({"loss": contrastive}, BY_SPLIT),
+        ({"loss": keras.losses.MeanSquaredError("sum")}, "a sum where a mean belongs"),
     ],
 )
-def test_fault_is_named_in_fit(verify, options, cause):
-    assert f"Likely cause: {cause}" in str(verify(fit, **options))
+def test_fault_is_named_in_kerass_own_fit(verify, options, cause):
+    assert f"Likely cause: {cause}" in str(verify(fit, plain=True, **options))
+
+
+def by_rank_statistics(world):
+    hvdtrain.init(sync_batch_norm=False)
+    fit(world, middle=keras.layers.BatchNormalization)
+
+
+@pytest.mark.parametrize(
+    ("script", "cause", "fix"),
+    [
+        (lambda world: fit(world, batch_size=6 * world.size), "the global batch grows", "the global batch size"),
+        slow(by_rank_statistics, "batch norm is not synchronised", "leave out sync_batch_norm=False"),
+        slow(lambda world: fit(world, shuffle=world.size > 1), "the ranks together get other", "the same data"),
+    ],
+    ids=["batch grows", "batch norm", "other batches"],
+)
+def test_fault_in_our_fit_gets_the_fix_for_it(verify, script, cause, fix):
+    result = verify(script)
+    assert result.lines[1].startswith(f"Likely cause: {cause}") and fix in result.lines[2], result
+
+
+def test_bias_before_batch_norm_and_other_layer_names_are_no_difference(verify):
+    def script(world):
+        if world.is_chief:
+            keras.layers.Conv2D(1, 1)
+        layers = [keras.layers.Conv2D(4, 3), keras.layers.BatchNormalization(), keras.layers.ReLU()]
+        top = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(3)]
+        model = keras.Sequential([keras.Input((64, 64, 1)), *layers, *top])
+        model.compile(keras.optimizers.Adam(0.01), "mse")
+        images = np.random.default_rng(0).random((23, 64, 64, 1), "float32")
+        model.fit(images, examples()[1][:23], batch_size=8, verbose=0)
+
+    result = verify(script)
+    assert result.passed, result
+    # The sums over so many pixels are long enough for that gradient to exceed the tolerance.
+    assert re.search(r"the gradient of \S+conv2d_1/bias, which is zero but for rounding", str(result)), result
+
+
+def test_small_gradient_that_is_wrong_is_not_taken_for_rounding(verify):
+    def script(world):
+        model = keras.Sequential([keras.Input((5,)), keras.layers.Dense(3, name="only")])
+        optimizer = hvdtrain.DistributedOptimizer(keras.optimizers.SGD())
+        for step in itertools.count():
+            x, y = (strided(world, values, step) for values in examples())
+            with tf.GradientTape() as tape:
+                loss = squared(y, model(x))
+            kernel, bias = tape.gradient(loss, model.weights)
+            optimizer.apply([kernel, 1e-3 * world.size * bias], model.weights)
+
+    assert "only/bias differs" in verify(script).lines[0]
+
+
+def test_ranks_run_the_program_that_they_would_without_the_recorder(job_of, tmp_path):
+    def exchanges(world, task):
+        from hvdtrain.parallel.partition.program import Program
+        from hvdtrain.runtime.scoped import assigned
+        from hvdtrain.tools.verify import recorder
+
+        found, original = [], Program.run
+
+        def run(program, *arguments):
+            found.append((program.fingerprint(), [len(tensors) for tensors in program.exchanged()]))
+            return original(program, *arguments)
+
+        with assigned(Program, run=run), recorder.recorded(task) if task else contextlib.nullcontext():
+            fit(world, middle=centring, epochs=1, steps_per_epoch=1)
+        return found
+
+    task = Task(tmp_path, ranks=2, steps=3, reference=tmp_path / "absent")
+    plain, recorded = job_of(2).run(exchanges, None), job_of(2).run(exchanges, task)
+    assert plain[0] and plain == recorded
 
 
 @pytest.mark.long
@@ -353,25 +434,38 @@ def test_lookup_that_adam_squares_by_rank_is_named(verify):
     assert "a lookup that all examples share" in result.lines[1]
 
 
+def two_networks(world, *, loss, eager=False, self_check=True):
+    hvdtrain.init(self_check=self_check)
+    models, optimizers = [network(), network()], [keras.optimizers.Adam(), keras.optimizers.Adam()]
+    state = dict(zip("abcd", models + optimizers, strict=True))
+    loop = hvdtrain.Loop(examples(), state=state, batch_size=BATCH, steps=100, verbose=0)
+
+    @loop.step(eager=eager)
+    def train(batch):
+        for model, optimizer, own in zip(models, optimizers, (squared, loss), strict=True):
+            with tf.GradientTape() as tape:
+                value = own(batch.data[1], model(batch.data[0]))
+            optimizer.apply(tape.gradient(value, model.trainable_weights), model.trainable_weights)
+
+    for batch in loop:
+        train(batch)
+
+
+def reversed_labels(y, outputs):
+    """It mixes examples in a way that only the self-check finds."""
+    return squared(tf.reverse(y, [0]), outputs)
+
+
+@pytest.mark.parametrize("options", [{"loss": reversed_labels}, slow({"loss": squared, "eager": True})])
+def test_loop_is_judged_as_the_self_check_leaves_it(verify, options):
+    assert largest_difference(verify(two_networks, **options)) < 1e-5
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("eager", [True, False])
-def test_second_optimizer_of_a_loop_is_compared_too(verify, eager):
-    def script(world):
-        models, optimizers = [network(), network()], [keras.optimizers.Adam(), keras.optimizers.Adam()]
-        state = dict(zip("abcd", models + optimizers, strict=True))
-        loop = hvdtrain.Loop(examples(), state=state, batch_size=BATCH, steps=100, verbose=0)
-
-        @loop.step(eager=eager)
-        def train(batch):
-            for model, optimizer, loss in zip(models, optimizers, (squared, summed), strict=True):
-                with tf.GradientTape() as tape:
-                    value = loss(batch.data[1], model(batch.data[0]))
-                optimizer.apply(tape.gradient(value, model.trainable_weights), model.trainable_weights)
-
-        for batch in loop:
-            train(batch)
-
-    assert "Likely cause: a sum where a mean belongs" in str(verify(script))
+def test_second_optimizer_of_a_loop_is_compared_too(verify):
+    result = verify(two_networks, loss=reversed_labels, self_check=False)
+    assert not result.passed
+    assert result.lines[1].startswith("Cannot tell why") and "self_check=False" in result.lines[1], result
 
 
 @pytest.mark.parametrize("tensorboard", [False, slow(True)])
