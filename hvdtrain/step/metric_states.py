@@ -15,6 +15,7 @@ from hvdtrain.backend import hooks
 from hvdtrain.backend.attachments import Attachment
 from hvdtrain.backend.variables import Variable, internal, variables_of
 from hvdtrain.parallel import batch_slice, buckets, collectives, step_scope, weighting
+from hvdtrain.runtime import world
 from hvdtrain.step import whole_batch_metrics
 from hvdtrain.step.whole_batch_metrics import WholeBatchMetrics
 
@@ -183,8 +184,8 @@ def _running_states(metric: keras.Metric) -> list[tuple[keras.Variable, tf.Tenso
 
 def _allreduce(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
     """The sums over the ranks that have examples, sent as one message."""
-    if not tensors:
-        return []
+    if not tensors or world.current().size == 1:
+        return tensors
     flat = tf.reshape(buckets.join(tensors), [-1])
     own = tf.where(batch_slice.has_examples(), flat, tf.zeros_like(flat))
     return buckets.split(collectives.allreduce(own, f"metrics_{flat.shape[0]}"), [tensor.shape for tensor in tensors])

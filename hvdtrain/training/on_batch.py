@@ -10,14 +10,15 @@ from hvdtrain.backend.attachments import Attachment
 from hvdtrain.data import arrays
 from hvdtrain.data.feed_options import FeedOptions
 from hvdtrain.data.inputs import classify
-from hvdtrain.parallel import broadcast
+from hvdtrain.parallel import broadcast, recurrent_state, replicas
 from hvdtrain.parallel.batch import Batch
 from hvdtrain.parallel.replicas import LocalStatistics
 from hvdtrain.step.model_step import ModelStep, require_compiled
-from hvdtrain.training import inference, model_input, own_optimizers, retracing, script_state
-from hvdtrain.training.predict import predict as predict_all
+from hvdtrain.training import inference, own_optimizers, retracing, script_state
+from hvdtrain.training.predict import gathered, own_outputs, step_of
 
 _STATISTICS = Attachment[LocalStatistics]("local_statistics")
+_IS_ALIGNED = Attachment[bool]("is_aligned")
 
 
 def train(
@@ -51,8 +52,15 @@ def test(
 
 
 def predict(model: keras.Model, x: object) -> Any:
-    with model_input.own_call(model, preprocessed=True):
-        return predict_all(model, iter([(arrays.join_lists(x),)]), verbose=0)
+    batch, step = _batch_of((arrays.join_lists(x),)), step_of(model, uniform=True)
+    # Comparing all weights at every call would take longer than the prediction.
+    if not _IS_ALIGNED.get(step):
+        recurrent_state.prepare(model, batch)
+        if not model.built:
+            step(batch)
+        replicas.align(model)
+        _IS_ALIGNED.set(step, True)
+    return gathered([own_outputs(step, batch)])
 
 
 def _batch_of(data: object, class_weight: Mapping[int, float] | None = None) -> Batch:

@@ -1,6 +1,5 @@
 """`predict`: Keras's, with each example run on one rank."""
 
-import functools
 import itertools
 from typing import Any
 
@@ -18,6 +17,7 @@ from hvdtrain.parallel import recurrent_state, replicas
 from hvdtrain.parallel.batch import Batch
 from hvdtrain.runtime import control, world
 from hvdtrain.step import model_step
+from hvdtrain.step.choice import SharedStep
 from hvdtrain.training import debug_limits, inference, script_state
 from hvdtrain.training.callbacks import Callbacks, CallbacksArgument
 from hvdtrain.training.model_input import ModelInput
@@ -39,13 +39,7 @@ def predict(
     steps = debug_limits.steps("steps", steps)
     feed = ModelInput(model, "predict").classify(x).feed(FeedOptions(batch_size), script_state.current().replays)
     callback_list = Callbacks(callbacks, model, verbose=verbose, epochs=1, steps=steps or feed.num_batches)
-    options = {
-        "function": lambda batch: model.predict_step(batch.data),
-        "uniform": feed.uniform_shapes,
-        "keeps_rows": True,
-    }
-    make = functools.partial(model_step.shared_step, model, "predict_step", **options)
-    step = model_step.cached(model, ("predict", feed.uniform_shapes), make)
+    step = step_of(model, uniform=feed.uniform_shapes)
     batches = inference.batches(feed, steps, model.steps_per_execution)
     first = next(batches)
     recurrent_state.prepare(model, first)
@@ -55,9 +49,7 @@ def predict(
     own: list[Nested[Array]] = []
 
     def run_batch(batch: Batch) -> Nested[Array]:
-        outputs, are_whole = step(batch), step.whole_outputs(batch)
-        flags = iter(are_whole) if isinstance(are_whole, list) else itertools.repeat(are_whole)
-        own.append(tf.nest.map_structure(lambda output: _own_rows(output, batch.count, is_whole=next(flags)), outputs))
+        own.append(own_outputs(step, batch))
         return own[-1]
 
     def run_group(group: list[Batch]) -> Logs:
@@ -66,6 +58,27 @@ def predict(
 
     inference.run(model, "predict", itertools.chain([first], batches), callback_list, run_group, feed, steps)
     callback_list.call("on_predict_end", {})
+    return gathered(own)
+
+
+def step_of(model: keras.Model, *, uniform: bool) -> SharedStep:
+    def make() -> SharedStep:
+        return model_step.shared_step(
+            model, "predict_step", lambda batch: model.predict_step(batch.data), uniform=uniform, keeps_rows=True
+        )
+
+    return model_step.cached(model, ("predict", uniform), make)
+
+
+def own_outputs(step: SharedStep, batch: Batch) -> Nested[Array]:
+    """This rank's part of the predictions for one batch. Every rank must call."""
+    outputs, are_whole = step(batch), step.whole_outputs(batch)
+    flags = iter(are_whole) if isinstance(are_whole, list) else itertools.repeat(are_whole)
+    return tf.nest.map_structure(lambda output: _own_rows(output, batch.count, is_whole=next(flags)), outputs)
+
+
+def gathered(own: list[Nested[Array]]) -> Any:
+    """All predictions, from each rank's `own_outputs` of every batch. Every rank must call."""
     by_step = zip(*control.allgather("the gathering of predictions", own, large=True), strict=True)
     return keras.tree.map_structure(_concatenate, *(part for parts in by_step for part in parts))
 
