@@ -22,7 +22,6 @@ class Slice(NamedTuple):
     start: Integer  # the position of this rank's first example in the global batch
     examples: Integer  # on this rank
     size: Integer  # over all ranks
-    stride: Integer = 1  # between the positions of neighbouring examples; at 0 they all draw the same numbers
 
 
 class Snapshot(NamedTuple):

@@ -25,13 +25,13 @@ from hvdtrain.backend.variables import (
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import buckets, same_layers
 from hvdtrain.parallel.collectives import Exchange
+from hvdtrain.parallel.wire import TYPES as WIRE_TYPES
 from hvdtrain.runtime import control, world
 
 _SAME_MODEL = "build the same model and optimizer on every rank"
 _BUCKET_BYTES = 32 * 2**20
 # MPI counts elements in an int.
 _MOST_ELEMENTS = 2**30
-_WIRE_TYPES = (tf.uint8, tf.int8, tf.int32, tf.int64, tf.bfloat16, tf.float16, tf.float32, tf.float64)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -171,7 +171,7 @@ def _broadcast(exchange: Exchange, tensor: tf.Tensor, size: int, root: int) -> t
 
 
 def _wire_type(dtype: tf.DType) -> tf.DType:
-    if dtype.real_dtype in _WIRE_TYPES:
+    if dtype.real_dtype in WIRE_TYPES:
         return dtype.real_dtype
     return tf.float32 if dtype.is_floating else tf.int64
 

@@ -10,20 +10,17 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from hvdtrain.errors import InputError
-from hvdtrain.parallel import batch_slice, collectives, static_shapes, step_scope, weighting
+from hvdtrain.parallel import batch_slice, collectives, static_shapes, step_scope, weighting, wire
 from hvdtrain.parallel.collectives import Exchange
 from hvdtrain.parallel.weighting import Backward
 from hvdtrain.runtime import world
-
-# Dtypes that Horovod lacks, each with one that holds it exactly.
-_WIRE_TYPES = {tf.bool: tf.uint8, tf.int16: tf.int32, tf.uint16: tf.int32, tf.uint32: tf.int64, tf.uint64: tf.int64}
 
 
 def allreduce(own: tf.Tensor, label: str) -> tf.Tensor:
     """The sum over ranks, with one collective in each direction. Every rank must call."""
     scope = step_scope.current()
-    if scope and scope.simulate_collective:
-        return scope.simulate_collective(own)
+    if step_scope.has_whole_batch():
+        return own
     if step_scope.micro_batching() == "independent":
         raise InputError("synchronised batch norm trains in a micro-batched call; give that call training=True")
     if scope:
@@ -71,14 +68,14 @@ def gather(tensor: tf.Tensor | ArrayLike) -> tf.Tensor:
         return _allgather(own)
     # A filler's row is left out.
     rows = tf.shape(own)[0] * static_shapes.has_examples().read()
-    scope.gathered.append(scope.simulate_collective(own) if scope.simulate_collective else _allgather(own[:rows]))
+    scope.gathered.append(own if scope.has_whole_batch else _allgather(own[:rows]))
     return scope.gathered[-1]
 
 
 def _allgather(own: tf.Tensor) -> tf.Tensor:
     if not own.dtype.is_floating:
         with Exchange(f"gather_{own.dtype.name}") as exchange:
-            return tf.cast(exchange.allgather(tf.cast(own, _WIRE_TYPES.get(own.dtype, own.dtype))), own.dtype)
+            return wire.allgather(exchange, own)
     wide = tf.cast(own, tf.float64 if own.dtype == tf.float64 else tf.float32)
     label = f"gather_{wide.dtype.name}"
     return tf.cast(allgather(wide, Exchange(label), _backward(label)), own.dtype)

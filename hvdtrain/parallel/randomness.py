@@ -61,7 +61,7 @@ def _row_keys(count: tf.Tensor) -> tf.Tensor:
     # An example may have several rows, as when time is folded into axis 0. If the rows do not divide among the
     # examples, they cannot be keyed by example, and only differ from those of other ranks.
     first = tf.where(rows % examples == 0, part.start * (rows // examples), (part.start + 1) * 2**20)
-    positions = (first + tf.cast(tf.range(count), tf.int64)) * part.stride
+    positions = first + tf.cast(tf.range(count), tf.int64)
     return _hash(part.key, batch_slice.next_draw(), positions)
 
 

@@ -97,8 +97,8 @@ def call(
 
     variables, part = keras.tree.flatten(layer.states), batch_slice.current()
     length, rows = variables[0].shape[0], tf.cast(tf.shape(sequences)[0], tf.int64)
-    # A trial or a probe runs on a few examples, which take the first rows of the state.
-    is_real = not (trial.current() or scope.simulate_collective)
+    # A trial runs on a few examples, which take the first rows of the state.
+    is_real = not trial.current()
     if is_real and world.current().size == 1:
         # Here, as in Keras, the model may have reshaped each example into several rows.
         static_shapes.require(rows == length, f"{layer.name} keeps a state for exactly {length} rows; {_WHOLE_BATCHES}")
@@ -111,12 +111,11 @@ def call(
     first = part.start * tf.cast(rows != length, tf.int64)
     if initial_state is None:
         # A filler's position is past the end. One rank gathers too, since dropout is keyed by a length left open.
-        positions = tf.minimum(first + tf.range(rows) * part.stride, length - 1)
+        positions = tf.minimum(first + tf.range(rows), length - 1)
         initial_state = keras.tree.map_structure(lambda state: tf.gather(stored(state), positions), layer.states)
     with assigned(layer, stateful=False, return_state=True):
         output, *states = original(layer, sequences, initial_state, *args, **kwargs)
-    if not scope.simulate_collective:
-        _assign_from_all_ranks(variables, keras.tree.flatten(states), first, part)
+    _assign_from_all_ranks(variables, keras.tree.flatten(states), first, part)
     return (output, *states) if layer.return_state else output
 
 

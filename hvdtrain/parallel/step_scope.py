@@ -38,8 +38,6 @@ class StepScope:
     state_rows: dict[str, int] = field(default_factory=dict)  # by the name of each stateful layer that it has called
     distinct_rows: list[tf.Tensor] = field(default_factory=list)  # in an eager step, those of each distinct lookup
     needs_retrace: bool = False  # something was used before it was built
-    # For a trial on one rank: gives the result of an allreduce or an allgather from this rank's input alone.
-    simulate_collective: Callable[[tf.Tensor], tf.Tensor] | None = None
     uniform_shapes: bool = True  # if not, each rank may have padded its slice to a length of its own
     differences: list[tuple[str, str | None]] = field(
         default_factory=list
@@ -81,7 +79,7 @@ def outside_step() -> contextlib.AbstractContextManager[None]:
 
 def with_whole_batch() -> contextlib.AbstractContextManager[None]:
     """For a part of a step that has the rows of all ranks, and so needs nothing more from them."""
-    return assigned(_thread, step=StepScope(simulate_collective=tf.identity, has_whole_batch=True))
+    return assigned(_thread, step=StepScope(has_whole_batch=True))
 
 
 def has_whole_batch() -> bool:

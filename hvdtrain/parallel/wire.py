@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from hvdtrain.parallel.collectives import Exchange
 
-_NATIVE = (tf.uint8, tf.int8, tf.int32, tf.int64, tf.bfloat16, tf.float16, tf.float32, tf.float64)
+TYPES = (tf.uint8, tf.int8, tf.int32, tf.int64, tf.bfloat16, tf.float16, tf.float32, tf.float64)
 
 
 def encoded(tensor: tf.Tensor, *, for_sum: bool = False) -> tf.Tensor:
@@ -12,7 +12,7 @@ def encoded(tensor: tf.Tensor, *, for_sum: bool = False) -> tf.Tensor:
     dtype = tensor.dtype
     if dtype.is_complex:
         return tf.stack([tf.math.real(tensor), tf.math.imag(tensor)], -1)
-    if dtype in _NATIVE and not (for_sum and dtype.size < 4):
+    if dtype in TYPES and not (for_sum and dtype.size < 4):
         return tensor
     if dtype.is_floating:
         return tf.cast(tensor, tf.float32)

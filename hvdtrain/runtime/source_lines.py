@@ -1,13 +1,16 @@
 """Finding the line of the user's own source in a stack."""
 
 import inspect
+import re
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Protocol
 
-_LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, str(Path(__file__).parents[1]))
+_PYTHON, _HVDTRAIN = sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/"
+_INSTALLED = re.compile(r"/(?:site|dist)-packages/([^/]+)")
+_FRAMEWORKS = ("keras", "tensorflow", "horovod")
 
 
 class Frame(Protocol):
@@ -20,8 +23,10 @@ class Frame(Protocol):
 
 def is_users(filename: str) -> bool:
     is_generated = filename.startswith("<frozen") or "__autograph_generated" in filename
-    is_library = filename.startswith(_LIBRARIES) or "/site-packages/" in filename
-    return bool(filename) and not (is_generated or is_library)
+    # The user's model may be an installed package too.
+    package = _INSTALLED.search(filename)
+    is_library = package.group(1) in _FRAMEWORKS if package else filename.startswith(_PYTHON)
+    return bool(filename) and not (is_generated or is_library or filename.startswith(_HVDTRAIN))
 
 
 def of_function(function: Callable[..., object]) -> str | None:

@@ -82,7 +82,7 @@ class Arguments:
         assert scope is not None
         if is_gathered(own) and not world.current().is_chief:
             own = own[:0]
-        if not (scope.uniform_shapes or scope.simulate_collective):
+        if not (scope.uniform_shapes or scope.has_whole_batch):
             # The last axis of the predictions holds their channels, unless the mask has it too.
             axes = max(self.widest_rank - 1, 0 if mask is None else mask.shape.rank)
             own = _padded(own, range(1, min(axes, own.shape.rank)))

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -82,16 +81,7 @@ def _assign(original: Callable[..., object], variable: object, /, *args: Any, **
 
 def _report(what: str) -> None:
     differences.report(
-        f"{what}{_place()}, so each rank would train a copy of its own; write the loop with hvdtrain.Loop, "
+        f"{what}, so each rank would train a copy of its own; write the loop with hvdtrain.Loop, "
         "or put it inside `with hvdtrain.apart():` if each rank is meant to run it by itself",
         kind="a tape loop",
     )
-
-
-def _place() -> str:
-    """The innermost line of the user's. AutoGraph's copy of a function has other lines, so its caller's is given."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in _LIBRARIES and "__autograph_generated" not in file:
-            return f" at line {line} of {file}"
-    return ""

@@ -193,7 +193,7 @@ def test_tape_loop_stops_at_its_first_update_and_points_to_loop(tmp_path, update
     """
     result = processes.run([*RUN, "-np", 2, "python", "script.py"], cwd=folder_with(source, tmp_path))
     assert (result.returncode, result.stdout) == (1, "not yet\n")
-    assert result.stderr.count("line 9 of") == result.stderr.count("hvdtrain.Loop") == 1, result.stderr
+    assert result.stderr.count(".py:9: ") == result.stderr.count("hvdtrain.Loop") == 1, result.stderr
 
 
 @pytest.mark.parametrize("first", ["pass", pytest.param("import keras", marks=pytest.mark.long)])

@@ -55,7 +55,7 @@ def test_ranks_train_by_themselves_only_in_apart_and_in_on_chief(ranks):
             own = trained(model, regression(seed=world.rank)).get_weights(), tape_step(mlp())
             with pytest.raises(hvdtrain.InputError, match="inside apart"):
                 hvdtrain.fit(model, *regression())
-        with pytest.raises(hvdtrain.InputError, match=r"line \d+ of .*test_takeover.py, .*hvdtrain.Loop"):
+        with pytest.raises(hvdtrain.InputError, match=r"test_takeover.py:\d+: .*hvdtrain.Loop"):
             tape_step(mlp())
         return own, hvdtrain.on_chief(lambda: trained().get_weights())
 
