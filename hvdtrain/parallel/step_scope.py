@@ -44,6 +44,7 @@ class StepScope:
     )  # from `differs_on_slices`, with their lines
     weights_by_hand: bool = False  # it has given an optimizer a `weight`
     needs_slices: bool = False  # it cannot be divided by its graph
+    prefers_slices: bool = False  # divided, every rank would run all of its micro-batches
     summands: "Summands | None" = None  # of the update that a divided step is making
     has_whole_batch: bool = False  # the code that runs now has been given the rows of all ranks
 

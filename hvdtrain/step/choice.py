@@ -147,7 +147,7 @@ class SharedStep:
             self._obstacle, self._chosen = _SHAPES_DIFFER, None
         if self._chosen is None:
             self._chosen = self._sliced
-            if self._on_slices(batch) or not self._can_divide(batch):
+            if self._on_slices(batch) or not self._can_divide(batch) or self._divided.scope.prefers_slices:
                 self._give_way(batch, self._mixing(batch))
             else:
                 self._chosen = self._divided

@@ -84,7 +84,8 @@ class DividedStep(Step):
 
         original = self._traced(as_one_process, form.with_rows(specs))
         program = Program(original.graph, _values(original.graph, specs, form.groups), keeps_rows=self._keeps_rows)
-        _warn_of_repeated(program, self)
+        if not self.scope.prefers_slices:
+            _warn_of_repeated(program, self)
 
         def on_this_rank(tensors: list[AnyTensor], numbers: Numbers) -> Any:
             graphs.current().seed = world.current().seed

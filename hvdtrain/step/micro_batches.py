@@ -15,7 +15,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.backend import composites, private, xla
+from hvdtrain.backend import composites, graphs, private, xla
 from hvdtrain.backend.attachments import Attachment
 from hvdtrain.backend.composites import AnyTensor
 from hvdtrain.backend.variables import Gradient, variables_of
@@ -98,8 +98,8 @@ def _added_sums(settings: MicroBatched, args: tuple[Any, ...], kwargs: dict[str,
         )
         return frozenset(sums), meetings.find(graph, only_if_stored=False)
 
-    known = _READINGS.get_or_make(model, dict)
-    sums, lines = known[form] = known.get(form := arguments.form()) or read()
+    known, form = _READINGS.get_or_make(model, dict), arguments.form()
+    sums, lines = known[form] = known.get(form) or read()
     for line in lines:
         message = f"this combines the examples of one micro-batch of {model.name} only; leave micro-batches out"
         differences.report(message, model, place=line)
@@ -193,12 +193,16 @@ class _Call:
     def outputs(self) -> Any:
         state = self._state()
         before = [variable.read_value() for variable in state]
+        first = graphs.current().version
         with private.stop_recording(), self._in_pieces():
             parts, losses = over_pieces(self._forward, self._length, self._count)
         rows = self._joined(iter(parts))
-        if self._has_own_rows and any(map(composites.is_composite, rows)):
+        if self._has_own_rows and ((writes := _writes(first, state)) or any(map(composites.is_composite, rows))):
+            # Each rank would change the variables by its own rows, or have another number of values.
             self._rows.cancel()
             self._has_own_rows = False
+            if scope := step_scope.current():
+                scope.prefers_slices |= writes
         results = [tf.stop_gradient(result) for result in [*map(composites.values_of, rows), *losses]]
         variables = [private.uncast_value(variable) for variable in self._model.trainable_variables]
 
@@ -337,6 +341,24 @@ class _Call:
         found = [_without_fillers(next(joined), tf.shape(values)[0]) if form else None for values, form in given]
         remaining, shared = iter(forms[inputs:]), zip([*self._inputs.scalars, *variables], counts, strict=True)
         return found + [sparse.joined([_take(joined, summed, v, next(remaining)) for _ in range(n)]) for v, n in shared]
+
+
+def _writes(first: int, variables: list[tf.Variable]) -> bool:
+    """Whether the graph that is being traced changes one of `variables`, from its operation number `first` on."""
+    graph, handles = graphs.current(), {id(variable.handle) for variable in variables}
+    changed = {id(resource) for op in graph.get_operations()[first:] for resource in _changed_by(op)}
+    return any(id(outer) in handles and id(inner) in changed for outer, inner in graph.captures)
+
+
+def _changed_by(op: tf.Operation) -> Iterator[tf.Tensor]:
+    """Those of its inputs that are resources, and that it or one of its functions may change."""
+    if not graphs.functions_in(op) and graphs.has_effect(op):
+        yield from (tensor for tensor in op.inputs if tensor.dtype == tf.resource)
+    for function in graphs.functions_in(op):
+        changed = {id(resource) for inner in function.get_operations() for resource in _changed_by(inner)}
+        # The first input of a choice is its condition.
+        given = zip(reversed(op.inputs), reversed(function.inputs), strict=False)
+        yield from (outer for outer, inner in given if id(inner) in changed)
 
 
 def _without_fillers(rows: AnyTensor, length: tf.Tensor) -> AnyTensor:

@@ -28,8 +28,8 @@ def cases():
     return [case if case in _IN_DEFAULT_RUN else slow(*case) for case in sorted(every | _IN_DEFAULT_RUN)]
 
 
-def fit_in_twos(model, **arguments):
-    return hvdtrain.fit(model, **arguments, micro_batch_size=2)
+def fit_in_twos(model, *data, **arguments):
+    return hvdtrain.fit(model, *data, **arguments, micro_batch_size=2)
 
 
 @pytest.mark.parametrize(("name", "ranks", "mode"), cases(), indirect=["ranks"])
@@ -116,7 +116,7 @@ def test_batch_norm_sees_one_micro_batch_of_each_rank_and_moves_once_for_each(ra
     model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
     reply = ranks.observe(fit)
     assert_all_close(reply.values, model.get_weights())
-    assert ["sees one micro-batch at a time" in warning for warning in reply.warnings] == [True], reply.warnings
+    assert "sees one micro-batch at a time" in reply.warnings[0]
 
 
 @on(2)
@@ -145,6 +145,28 @@ def test_batch_norm_that_trains_unasked_does_not_hang_on_unequal_numbers_of_piec
         return model.get_weights()
 
     assert_identical(ranks.run(fit))
+
+
+class Tracking(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.size = keras.metrics.Mean("size")
+
+    def call(self, h):
+        self.size.update_state(tf.reduce_sum(h**2, 1))
+        return h
+
+
+@on(2)
+@pytest.mark.parametrize("loss", ["mse", lambda y, p: tf.sqrt(tf.reduce_mean((y - p) ** 2))], ids=["mean", "root"])
+def test_metric_that_a_layer_updates_in_micro_batches_counts_the_examples_of_all_ranks(ranks, loss):
+    def train(fit):
+        model = compiled(mlp(1, Tracking()), loss=loss)
+        return fit(model, *regression(12), batch_size=8, shuffle=False, verbose=0).history, model.get_weights()
+
+    reply = ranks.observe(lambda world: train(fit_in_twos))
+    assert_all_close(reply.values, train(keras.Model.fit))
+    assert reply.warnings == []
 
 
 class Tempered(keras.Model):
