@@ -111,6 +111,12 @@ DISTORT = _step(
     caller="keras:layers.RandomElasticTransform.transform_images",
     reason="Keys each image's distortion by its example.",
 )
+CHOOSE_TILES = _step(
+    "keras:layers.Mosaic.get_random_transformation",
+    "data, training, seed",
+    since="3.16",
+    reason="Notes that the layer takes its tiles from other examples.",
+)
 HISTOGRAM = _step(
     "keras:layers.Equalization._custom_histogram_fixed_width",
     "values, value_range, nbins",

@@ -22,11 +22,21 @@ Original = Callable[..., Any]
 def across_ranks() -> Iterator[None]:
     """Make them act on the global batch, or say that they cannot, for the step being traced."""
     with contextlib.ExitStack() as stack:
+        if hooks.CHOOSE_TILES.is_needed:
+            stack.enter_context(hooks.CHOOSE_TILES.installed(_choose_tiles))
         stack.enter_context(hooks.HISTOGRAM.installed(_histogram))
         stack.enter_context(hooks.DECIBELS.installed(_decibels))
         stack.enter_context(hooks.CHOOSE_AUGMENTATIONS.installed(_choose))
         stack.enter_context(hooks.DISTORT.installed(_distort))
         yield
+
+
+@tf.autograph.experimental.do_not_convert
+def _choose_tiles(original: Original, layer: keras.Layer, data: Any, training: bool = True, seed: Any = None) -> Any:
+    """`MixUp` and `CutMix` show by their shuffle that they mix examples. `Mosaic` only draws numbers of rows."""
+    if training and step_scope.is_active():
+        step_scope.differs_on_slices(f"{layer.name} (Mosaic) mixes only the examples of one rank or micro-batch")
+    return original(layer, data, training, seed)
 
 
 def _sees_part_of_batch(layer: keras.Layer, statistic: str) -> bool:

@@ -254,7 +254,9 @@ def _shuffle(original: Draw, x: tf.Tensor, axis: int = 0, seed: Seed = None) -> 
         return original(x, axis, seed)
     shape = keras.ops.shape(x := tf.convert_to_tensor(x))
     if axis in (0, -len(shape)) and _follows_examples(shape):
-        step_scope.differs_on_slices("a shuffle along the batch, as in MixUp, mixes only the examples of one rank")
+        step_scope.differs_on_slices(
+            "a shuffle along the batch, as in MixUp, mixes only the examples of one rank or micro-batch"
+        )
         return original(x, axis, _GivenSeed(_step_seed(batch_slice.current().start)))
     return original(x, axis, SharedSeed())
 

@@ -106,7 +106,7 @@ def _trace_cache_key(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 def differs_on_slices(message: str) -> None:
     """Note what makes a step on slices differ from one process. A traced one can then be divided by its graph."""
-    if world.current().size == 1:
+    if world.current().size == 1 and not _thread.micro_batching:
         return
     if _thread.step is None or tf.executing_eagerly() or _thread.micro_batching:
         differences.report(message)

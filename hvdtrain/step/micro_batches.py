@@ -96,7 +96,9 @@ def _added_sums(settings: MicroBatched, args: tuple[Any, ...], kwargs: dict[str,
         sums = (
             index for index, loss in enumerate(graph.structured_outputs[0]) if meetings.is_sum(graph.outputs[index])
         )
-        return frozenset(sums), meetings.find(graph, only_if_stored=False)
+        # In a graph, a sum within each ragged or sparse row looks like one over the rows.
+        is_dense = not any(map(composites.is_composite, arguments.leaves))
+        return frozenset(sums), meetings.find(graph, only_if_stored=False) if is_dense else []
 
     known, form = _READINGS.get_or_make(model, dict), arguments.form()
     sums, lines = known[form] = known.get(form) or read()

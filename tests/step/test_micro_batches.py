@@ -220,6 +220,7 @@ class NeverCalled(keras.Model):
         (lambda: mlp(1, layers.BatchNormalization()), 2, "sees one micro-batch at a time"),
         (lambda: mlp(1, layers.Lambda(lambda x: x - tf.reduce_mean(x, 0))), 2, "the examples of one micro-batch"),
         (lambda: mlp(1, layers.Lambda(hvdtrain.gather)), 2, "gather was called inside a micro-batch"),
+        (lambda: mlp(1, layers.Lambda(keras.random.shuffle, (8,))), 2, "a shuffle along the batch"),
         (lambda: mlp(cls=NeverCalled), 2, "call each network through hvdtrain.micro_batched"),
     ],
 )
