@@ -409,7 +409,7 @@ def test_rounding_that_a_deep_network_amplifies_is_no_difference(ranks, policy):
 
 
 def test_differences_are_relative_and_a_tiny_gradient_is_measured_by_the_largest():
-    large, tiny, log = Key(Kind.GRADIENT, "kernel"), Key(Kind.GRADIENT, "bias"), Key(Kind.LOG, "loss")
+    large, tiny, log = Key(Kind.GRADIENT, "kernel", 0), Key(Kind.GRADIENT, "bias", 1), Key(Kind.LOG, "loss", 0)
     whole = {large: Value(np.array([3.0, 4.0])), tiny: Value(np.array([1e-9])), log: Value(np.array(np.nan))}
     split = {large: Value(np.array([3.0, 3.0])), tiny: Value(np.array([-1e-9])), log: Value(np.array(1.0))}
     assert findings.between(whole, split) == pytest.approx({large: 0.2, tiny: 2e-9 / 0.05})
