@@ -221,7 +221,7 @@ class Step:
             wanted = [new.most_specific_common_supertype([old]) for new, old in zip(wanted, specs, strict=True)]
         try:
             graph = self._trace(self._form(batch), wanted)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, AssertionError) as error:
             # Code such as `x.shape[0]` works in Keras where the batches have one length.
             if self._needs_rows or isinstance(error, Explained) or not self._fixed_rows(batch):
                 raise
