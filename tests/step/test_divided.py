@@ -227,6 +227,20 @@ def test_prediction_may_mix_examples_and_have_any_length(ranks):
     assert_all_close(found, Mixing().predict(data()[0], batch_size=8, verbose=0))
 
 
+@on(3)
+def test_code_may_rely_on_a_fixed_batch_size(ranks):
+    def loss_of(model, x, y):
+        assert x.shape[0] == 8
+        both = tf.TensorArray(tf.float32, 2).write(0, model(x)).write(1, model(-x))
+        return tf.reduce_mean((both.stack() - y) ** 2)
+
+    def train(fit):
+        fit(model := stepping(step_with(loss_of)), *regression(16), batch_size=8, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    assert_all_close(ranks.run(lambda world: train(hvdtrain.fit)), train(keras.Model.fit))
+
+
 def exchanges_of(make_model, *arrays):
     """For each exchange of the training step, the shapes of what it sums, and of what it gathers."""
     found, plain = [], Program.run

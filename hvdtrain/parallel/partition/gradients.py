@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
+from hvdtrain.backend import graphs
 from hvdtrain.parallel.partition import lengths, rules
 from hvdtrain.parallel.partition.layout import (
     WHOLE,
@@ -42,6 +43,8 @@ def place(
         if not _is_local(backward, ops, placement, values):
             return {}
     elif len(upstream) == 1 and isinstance(part := upstream.pop(), Partial) and part.reduction == "Sum":
+        if hides_users_gradient(forward):
+            return {}
         # A gradient is linear in those that it is given, so their sum over the ranks can wait.
         source, placement = part.source, Placement([WHOLE] * len(forward.inputs), [WHOLE] * len(forward.outputs))
     else:
@@ -69,6 +72,12 @@ def place(
     return _together(ops, known, values, Own(source))
 
 
+def hides_users_gradient(op: tf.Operation) -> bool:
+    """Whether it is a loop or a branch with a `tf.custom_gradient` inside, which may mix rows or be nonlinear."""
+    marked = (one.node_def.attr for one in graphs.with_inner(op) if one.type == "IdentityN")
+    return any("_gradient_op_type" in attributes for attributes in marked)
+
+
 def _of_gradient(layout: Layout, source: Source | None) -> Layout:
     """The layout of a tensor's gradient, in code that works on the rank's part of `source`."""
     if isinstance(layout, Partial):
@@ -87,7 +96,7 @@ def _is_local(backward: Backward, ops: Sequence[tf.Operation], placement: Placem
             return False
     pairs = zip([*forward.inputs, *forward.outputs], [*placement.takes, *placement.gives], strict=True)
     is_fixed = any(
-        isinstance(layout, Split) and t is not None and t.dtype != tf.variant and t.shape[layout.axis] is not None
+        t is not None and rules.is_fixed(t, layout)
         for t, layout in [*pairs, *zip(backward.upstream, placement.gives, strict=False)]
     )
     # TensorFlow writes a length that it knows into the gradient as a constant.

@@ -45,6 +45,7 @@ class Plan:
 
     def __init__(self, graph: tf.Graph, values: Sequence[Value], forced: Collection[tf.Operation] = ()) -> None:
         self.graph, self.recording, self._forced = graph, recording.of(graph), forced
+        self._forwards = {backward.forward for backward in self.recording.backwards}
         self.operations = graphs.in_order(graph)
         self.placements: dict[tf.Operation, Placement] = {}
         self.either_way: set[tf.Operation] = set()
@@ -126,9 +127,12 @@ class Plan:
         if op.type == "Rank":
             return Placement([self._measured(op.inputs[0], values[0])], [WHOLE])
         if op.type == "Assert" and not any(v.has_whole and isinstance(v.layout, Split) for v in values):
-            return Placement(layouts, [])
+            # What holds for all rows holds for each rank's. That is not so of what holds for any.
+            is_of_all = isinstance(layouts[0], Partial) and layouts[0].reduction == "Min"
+            return Placement([layouts[0] if is_of_all else WHOLE, *layouts[1:]], [])
         if op.type in _LOOPS + _BRANCHES + _CALLS:
-            return _place_functions(op, values)
+            is_opaque = op in self._forwards and gradients.hides_users_gradient(op)
+            return None if is_opaque else _place_functions(op, values)
         has_parts = any(isinstance(value.layout, Split) and not value.has_whole for value in values)
         placement = None if has_parts else rules.linear(op, values)
         placement = placement or rules.picks_through(op, values) or rules.place(op, values)
@@ -295,10 +299,7 @@ class _Inner(WithoutGathering):
         for tensor, have, taken in zip(op.inputs, held, takes, strict=True):
             self.is_local &= fits(have, taken) or (tensor.dtype == tf.variant and have == WHOLE and is_new(tensor))
         for output, layout in zip(op.outputs, gives, strict=False):
-            is_fixed = (
-                isinstance(layout, Split) and output.dtype != tf.variant and output.shape[layout.axis] is not None
-            )
-            self.is_local &= not (is_fixed or isinstance(layout, Partial | Picks))
+            self.is_local &= not (rules.is_fixed(output, layout) or isinstance(layout, Partial | Picks))
         self.is_local &= not (placement and placement.emit)
         return placement
 

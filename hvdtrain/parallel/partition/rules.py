@@ -148,6 +148,13 @@ def _split(value: Value) -> Split:
     return value.layout
 
 
+def is_fixed(tensor: tf.Tensor, layout: Layout) -> bool:
+    """Whether the length that is split is a constant of the graph."""
+    if not isinstance(layout, Split) or tensor.dtype == tf.variant or tensor.shape.rank is None:
+        return False
+    return tensor.shape[layout.axis] is not None
+
+
 # Element by element
 
 
@@ -197,8 +204,7 @@ def _same_shapes(op: tf.Operation, values: Sequence[Value]) -> Placement:
 @_rule("EnsureShape")
 def _ensure_shape(op: tf.Operation, values: Sequence[Value]) -> Placement:
     split = _split(values[0])
-    is_fixed = op.outputs[0].shape[split.axis] is not None
-    return Placement([split], [split], (lambda inputs, *_: inputs) if is_fixed else None)
+    return Placement([split], [split], (lambda inputs, *_: inputs) if is_fixed(op.outputs[0], split) else None)
 
 
 @_labelled("Select Bitcast BiasAdd")
@@ -341,9 +347,14 @@ def _reduce(op: tf.Operation, values: Sequence[Value]) -> Placement | None:
 
     def mean(inputs: list[tf.Tensor], copy: Copy, counts: Counts) -> list[tf.Tensor]:
         assert partial.source is not None
-        return [copy(inputs)[0] * share(counts(partial.source), tensor.dtype)]
+        count = counts(partial.source)
+        part = copy(inputs)[0] * share(count, tensor.dtype)
+        if partial.source is BATCH:
+            return [part]
+        # The mean of nothing is NaN, so ranks without an item are left out only if another has one.
+        return [tf.where((count.own > 0) | tf.equal(count.size(), 0), part, tf.zeros_like(part))]
 
-    return Placement(placement.takes, [Partial(partial.source, is_mean=True)], mean)
+    return Placement(placement.takes, [Partial(BATCH if partial.source is BATCH else None, is_mean=True)], mean)
 
 
 def share(count: Count, dtype: tf.DType) -> tf.Tensor:
@@ -646,14 +657,18 @@ def _new_list(_: tf.Operation, values: Sequence[Value]) -> Placement | None:
 @_rule("TensorListFromTensor TensorListStack TensorListGetItem TensorListSetItem TensorListPushBack TensorListLength")
 def _list(op: tf.Operation, values: Sequence[Value]) -> Placement | None:
     takes: list[Layout] = [lengths.own(value.numbers) or WHOLE for value in values]
+    # A list checks its elements against the shape that it was given, which may have the whole length as a constant.
+    if any(is_fixed(tensor, value.layout) for tensor, value in zip(op.inputs, values, strict=True)):
+        return None
     if op.type in ("TensorListSetItem", "TensorListPushBack"):
         takes[0] = takes[-1] = _split(values[-1])
         return Placement(takes, takes[:1])
     takes[0] = split = _split(values[0])
     axis = split.axis + {"TensorListFromTensor": -1, "TensorListStack": 1}.get(op.type, 0)
-    return (
-        Placement(takes, [WHOLE if op.type == "TensorListLength" else Split(split.rows, axis)]) if axis >= 0 else None
-    )
+    if op.type == "TensorListLength":
+        return Placement(takes, [WHOLE])
+    gives = Split(split.rows, axis)
+    return None if axis < 0 or is_fixed(op.outputs[0], gives) else Placement(takes, [gives])
 
 
 # Shapes, and sums that stay sums

@@ -61,6 +61,29 @@ def centred_gradient(h):
     return h * 2, lambda gradient: gradient - tf.reduce_mean(gradient, 0)
 
 
+@tf.custom_gradient
+def clipped_gradient(h):
+    return h * 2, lambda gradient: tf.clip_by_norm(gradient, 0.1)
+
+
+def recurrence_that_clips(x, w):
+    steps, zeros = tf.transpose(x, [1, 0, 2]), tf.zeros([rows(x), 6])
+    return tf.scan(lambda h, step: clipped_gradient(tf.tanh(h @ w / 2 + step)), steps, zeros)
+
+
+def branch_that_clips(x, w):
+    return x @ tf.cond(w[0, 0] > -99, lambda: clipped_gradient(w * 1), lambda: w * 1)
+
+
+def mean_of_none(x, w):
+    return x @ w * tf.where(tf.math.is_nan(tf.reduce_mean(tf.boolean_mask(x, x > 99))), 0.5, 1.0)
+
+
+def asserted(x, w):
+    tf.Assert(tf.reduce_any(x >= tf.stop_gradient(tf.reduce_max(x))), ["one rank has the maximum"])
+    return x @ w
+
+
 def two_halves(x, w):
     first, second = tf.split(tf.tanh(tf.concat([x, x[:, ::-1]], 0) @ w), 2)
     return first * second
@@ -114,6 +137,8 @@ NEVER_GATHER = {
     "penalty": penalty,
     "squared gradient": squared_gradient,
     "own gradient": lambda x, w: centred_gradient(x @ w) ** 2,
+    "mean of none": mean_of_none,
+    "asserted": asserted,
     "complex": lambda x, w: tf.abs(tf.reduce_sum(tf.complex(x @ w, x), 0)),
 }
 MAY_GATHER = {
@@ -135,6 +160,8 @@ MAY_GATHER = {
     "numpy": lambda x, w: x @ w * tf.reshape(tf.numpy_function(lambda a: np.sort(a, 0), [x], tf.float32), tf.shape(x)),
     "recurrence with a mean": recurrence_with_mean,
     "loop that counts": counting_loop,
+    "recurrence that clips": recurrence_that_clips,
+    "branch that clips": branch_that_clips,
 }
 FUNCTIONS = NEVER_GATHER | MAY_GATHER
 # The second leaves a rank of three without an example, and the third has a single one.
@@ -193,7 +220,7 @@ def test_value_and_gradients_are_those_of_one_process(ranks, name):
     assert name in MAY_GATHER or not gathered[0]
 
 
-NOT_FOR_XLA = ("chosen", "mean of chosen", "where", "unique", "text", "numpy", "mapped", "resized")
+NOT_FOR_XLA = ("chosen", "mean of chosen", "mean of none", "where", "unique", "text", "numpy", "mapped", "resized")
 WITH_XLA = ("masked mean", "pairs", "halves", "reversed")
 
 
