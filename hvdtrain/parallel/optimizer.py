@@ -148,6 +148,12 @@ class Distributor:
         original = functools.partial(type(self._optimizer).apply, self._optimizer)
         self._enter(original, list(grads), trainable_variables, weight)
 
+    def apply_by(
+        self, original: Apply, grads: Sequence[Gradient], trainable_variables: Sequence[Variable] | None = None
+    ) -> None:
+        """As `apply`, for a subclass's own that is under way, and has reached the `original` of its base class."""
+        self._enter(original, list(grads), trainable_variables, None)
+
     def _enter(
         self,
         original: Apply,

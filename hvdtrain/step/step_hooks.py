@@ -1,6 +1,7 @@
 """Everything that makes code written for one GPU act on its slice of a global batch, while a step is traced."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +21,8 @@ from hvdtrain.parallel import (
     update,
     weighting,
 )
-from hvdtrain.parallel.optimizer import DistributedOptimizer
+from hvdtrain.parallel.optimizer import DistributedOptimizer, distributor_of
+from hvdtrain.parallel.partition import recording
 from hvdtrain.parallel.step_scope import StepScope
 from hvdtrain.runtime import world
 from hvdtrain.step import quick_layers
@@ -58,6 +60,9 @@ def _distribute_and_apply(
     if not step_scope.is_active() or update.is_under_way():
         return original(optimizer, *args, **kwargs)
     if getattr(type(optimizer).apply, "__wrapped__", None) is not original:
+        # In a divided step, a subclass's own `apply` has seen the gradients of one process.
+        if recording.current() and (distributor := distributor_of(DistributedOptimizer(optimizer))):
+            return distributor.apply_by(functools.partial(original, optimizer), *args, **kwargs)
         # A subclass's own `apply` has called this one, and has seen gradients that were not averaged.
         raise InputError(
             f"the step uses a {type(optimizer).__name__} that does not average over ranks; "
