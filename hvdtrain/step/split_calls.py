@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from hvdtrain.backend import hooks, private
 from hvdtrain.backend.variables import Gradient
+from hvdtrain.errors import InputError
 from hvdtrain.parallel import batch_norm, batch_slice, buckets, sparse, step_scope, wire
 from hvdtrain.parallel.collectives import Exchange
 from hvdtrain.parallel.partition import recording
@@ -33,16 +34,19 @@ def _call(original: Callable[..., Any], layer: keras.Layer, /, *args: Any, **kwa
     rows = _Rows(one_process.job, next(len(leaf) for leaf in leaves if isinstance(leaf, tf.Tensor)))
     own = [_with_mask(rows.own, leaf) if isinstance(leaf, tf.Tensor) else leaf for leaf in leaves]
     args, kwargs = keras.tree.pack_sequence_as((args, kwargs), own)
-    whole, weights = batch_slice.current(), layer.trainable_weights
-    shared = rows.shared([private.uncast_value(weight).read_value() for weight in weights]) if weights else []
+    # A tape may watch frozen weights too. In one group with the others, they would always get gradients.
+    groups = layer.trainable_weights, [w for w in layer.non_trainable_weights if tf.as_dtype(w.dtype).is_floating]
+    whole, weights = batch_slice.current(), [weight for group in groups for weight in group]
+    shared = [copy for group in groups for copy in rows.shared([private.uncast_value(w).read_value() for w in group])]
     batch_slice.assign(
         whole._replace(start=tf.constant(rows.start, tf.int64), examples=tf.constant(rows.count, tf.int64))
     )
     with world.seen_as(rows.job), keras.StatelessScope(list(zip(weights, shared, strict=True))) as scope:
         outputs = original(layer, *args, **kwargs)
     batch_slice.assign(whole)
+    unchanged = set(map(id, [None, *shared]))
     for variable in layer.non_trainable_variables:
-        if (value := scope.get_current_value(variable)) is not None:
+        if id(value := scope.get_current_value(variable)) not in unchanged:
             variable.assign(value)
     return keras.tree.map_structure(lambda output: _with_mask(rows.whole, output), outputs)
 
@@ -92,6 +96,7 @@ class _Rows:
 
     def whole(self, own: tf.Tensor) -> tf.Tensor:
         def gather(tensor: tf.Tensor) -> tf.Tensor:
+            _require_eager()
             with world.seen_as(self.job), Exchange("rows") as exchange:
                 return wire.allgather(exchange, tensor)
 
@@ -104,6 +109,7 @@ class _Rows:
         return copies
 
     def _summed(self, parts: Sequence[Any]) -> list[Gradient]:
+        _require_eager()
         sums, dense = list(parts), [at for at, part in enumerate(parts) if isinstance(part, tf.Tensor)]
         with world.seen_as(self.job), Exchange("summed") as exchange, private.stop_recording():
             sent = {at: wire.encoded(parts[at], for_sum=True) for at in dense}
@@ -132,6 +138,15 @@ class _Rows:
     def _shared_or_none(self, whole: Sequence[Gradient]) -> list[tf.Tensor | None]:
         copies = iter(self.shared([tf.convert_to_tensor(one) for one in whole if one is not None]))
         return [None if one is None else next(copies) for one in whole]
+
+
+def _require_eager() -> None:
+    """A vectorised backward pass would start the same collective several times at once."""
+    if not tf.executing_eagerly():
+        raise InputError(
+            "with run_eagerly=True, ranks cannot share a vectorised Jacobian; leave out run_eagerly, "
+            "or use a persistent tape and pass experimental_use_pfor=False"
+        )
 
 
 def _copy(tensor: tf.Tensor) -> tf.Tensor:

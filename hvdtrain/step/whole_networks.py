@@ -40,6 +40,18 @@ def _is_keras(code: object) -> bool:
     return str(getattr(code, "__module__", "")).partition(".")[0] in ("keras", "keras_hub")
 
 
+def _may_work_along_batch(layer: keras.Layer) -> bool:
+    axes = tf.nest.flatten([getattr(layer, "axis", None), getattr(layer, "axes", None)])
+    if not (axes := [axis for axis in axes if isinstance(axis, int)]):
+        return False
+    try:
+        rank = min(len(tensor.shape) for tensor in keras.tree.flatten(layer.input))
+    except (AttributeError, ValueError):
+        # It is not part of a functional model, so only the last axis is taken to be another.
+        rank = 2
+    return any(axis == 0 or axis <= -rank for axis in axes)
+
+
 def treats_examples_apart(network: keras.Layer) -> bool:
     """False wherever that is not known."""
     for layer in private.layers_of(network):
@@ -53,7 +65,7 @@ def treats_examples_apart(network: keras.Layer) -> bool:
             and layer.get_config()["output_mode"] == "int"
         ):
             return False
-        if 0 in tf.nest.flatten([getattr(layer, "axis", 1), getattr(layer, "axes", 1)]):
+        if _may_work_along_batch(layer):
             return False
         operations = getattr(layer, "operations", ()) if isinstance(layer, keras.Function) else ()
         if not all(isinstance(one, keras.Layer) or type(one).__name__ in _OPERATIONS for one in operations):

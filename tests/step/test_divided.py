@@ -241,6 +241,69 @@ def test_code_may_rely_on_a_fixed_batch_size(ranks):
     assert_all_close(ranks.run(lambda world: train(hvdtrain.fit)), train(keras.Model.fit))
 
 
+class Normalising(keras.optimizers.SGD):
+    def apply(self, grads, trainable_variables=None):
+        return super().apply([gradient / (tf.norm(gradient) + 1) for gradient in grads], trainable_variables)
+
+
+def with_own_apply():
+    optimizer = Normalising(0.1)
+
+    def step(model, x, y):
+        with tf.GradientTape() as tape:
+            loss = masked_mean(y, model(x))
+        descend(optimizer, tape, loss, model)
+        return {}
+
+    return stepping(step)
+
+
+def watching_frozen():
+    def step(model, x, y):
+        with tf.GradientTape() as tape:
+            tape.watch([weight.value for weight in model.weights])
+            loss = masked_mean(y, model(x))
+        for weight, gradient in zip(model.weights, tape.gradient(loss, model.weights), strict=True):
+            weight.assign_sub(0.1 * gradient)
+        return {}
+
+    model = stepping(step, run_eagerly=True)
+    model.trainable = False
+    return model
+
+
+def softmax_over_examples():
+    return compiled(mlp(1, layers.Softmax(-2)), run_eagerly=True)
+
+
+@on(3)
+@pytest.mark.parametrize("make", [with_own_apply, watching_frozen, softmax_over_examples])
+def test_less_common_code_trains_as_in_one_process(ranks, make):
+    def train(fit):
+        fit(model := make(), *data(), batch_size=8, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    assert_all_close(ranks.run(lambda world: train(hvdtrain.fit)), train(keras.Model.fit))
+
+
+@on(2)
+def test_vectorised_jacobian_in_an_eager_step_stops_with_a_fix_that_works(ranks):
+    def train(fit, **how):
+        def loss_of(model, x, y):
+            with tf.GradientTape(persistent=True) as tape:
+                tape.watch(x)
+                scores = model(x)
+            return tf.reduce_mean(tape.batch_jacobian(scores, x, **how) ** 2) + tf.reduce_mean(scores)
+
+        model = stepping(step_with(loss_of), run_eagerly=True)
+        fit(model, *regression(8), batch_size=8, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    found = ranks.run(lambda world: train(hvdtrain.fit, experimental_use_pfor=False))
+    assert_all_close(found, train(keras.Model.fit))
+    assert "experimental_use_pfor=False" in ranks.error(lambda world: train(hvdtrain.fit))
+
+
 def exchanges_of(make_model, *arrays):
     """For each exchange of the training step, the shapes of what it sums, and of what it gathers."""
     found, plain = [], Program.run
@@ -324,6 +387,20 @@ def test_loop_step_with_a_masked_mean_is_right_and_still_returns_its_rows(ranks)
     rows, weights = zip(*ranks.run(train), strict=True)
     assert_all_close(weights, trained(keras.Model.fit, "masked mean", "graph")[0])
     assert [own[0] for own in rows] == [3, 3, 2]
+
+
+@on(3)
+def test_loop_step_that_sorts_examples_is_right_though_the_first_are_in_order(ranks):
+    def loss_of(model, x, y):
+        order = tf.sort(tf.where(tf.abs(y) > 1.5, y, 0.0), 0)
+        return tf.reduce_mean((model(x) - order) ** 2)
+
+    def train(world):
+        looped(model := mlp(), slowly(), loss_of)
+        return model.get_weights()
+
+    (expected := stepping(step_with(loss_of), slowly())).fit(*data(), batch_size=8, epochs=2, shuffle=False, verbose=0)
+    assert_all_close(ranks.run(train), expected.get_weights())
 
 
 def summed(model, x, y):

@@ -19,6 +19,9 @@ from hvdtrain.runtime import source_lines
 # With whole values beside it, these make one mean over examples from another.
 _AFFINE = ("AddV2", "Sub", "Cast", "Pack", "Mul", "Mean", "IdentityN", "CheckNumerics")
 _PRODUCTS = ("MatMul", "Einsum")
+# These combine the elements along an axis, which is the last one or is given by their last input.
+_ALONG_LAST = ("TopKV2", "Softmax", "LogSoftmax")
+_ALONG_GIVEN = ("Cumsum", "Cumprod", "CumulativeLogsumexp", "ReverseV2", "Roll", "Prod", "ArgMax", "ArgMin")
 _OPERATION_CODE = ("/tensorflow/", "/keras/src/ops/", "/keras/src/backend/", "/keras/src/utils/", "/hvdtrain/backend/")
 
 
@@ -71,13 +74,23 @@ class OnSlices(WithoutGathering):
         has_split = any(isinstance(layout, Split) for layout in held)
         if len(parts) == len(op.outputs) == 1 and parts[0].reduction == "Sum" and op.type in _AFFINE and not has_split:
             return Placement(held, parts)
-        self.meetings += [op] * bool(parts)
+        self.meetings += [op] * (bool(parts) or _works_along_rows(op, values))
         if has_split:
             self.has_guessed = True
             rows = [output.shape.rank and output.shape[0] is None for output in op.outputs]
             return Placement(held, [Split(Rows(BATCH, 1, None)) if has_rows else WHOLE for has_rows in rows])
         self._counts.update(map(id, op.outputs if is_counted and not parts else ()))
         return None
+
+
+def _works_along_rows(op: tf.Operation, values: Sequence[Value]) -> bool:
+    if op.type not in _ALONG_LAST + _ALONG_GIVEN or not (rank := op.inputs[0].shape.rank):
+        return False
+    axes = -1 if op.type in _ALONG_LAST else lengths.constant(values[-1].numbers)
+    # A layout without a number of inner rows may have been guessed.
+    if axes is None or not (isinstance(split := values[0].layout, Split) and split.rows.inner):
+        return False
+    return split.axis in [axis % rank for axis in tf.nest.flatten(axes)]
 
 
 def _in_users_code(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
