@@ -32,7 +32,9 @@ uncast_value = Attribute[tf.Variable]("keras:Variable._value")
 variable_shape = Attribute[tuple[int, ...]]("keras:Variable._shape")
 variable_ndim = Attribute[int]("keras:Variable._ndim")
 variable_of_handle = Function[tf.Variable]("tensorflow.python.ops.resource_variable_ops:BaseResourceVariable")
-resource_variable = Function[tf.Variable]("tensorflow.python.ops.resource_variable_ops:ResourceVariable")
+create_variable = Function[tf.Variable](
+    "tensorflow.python.ops.resource_variable_ops:default_variable_creator_v2", "next_creator, kwargs"
+)
 anonymous_name = Function[str]("tensorflow.python.eager.context:anonymous_name", "")
 create_handle_data = Function[object]("tensorflow.python.ops.handle_data_util:create_handle_data", "shape, dtype")
 set_handle_data = Function[None]("tensorflow.python.ops.handle_data_util:set_handle_data", "target_t, handle_data")

@@ -1,6 +1,7 @@
 """Finding the variables of models, optimizers and metrics, and comparing them across ranks."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -87,10 +88,16 @@ def internal(initial: object, name: str, **options: Any) -> tf.Variable:
         return tf.Variable(initial, trainable=False, name=f"{_INTERNAL}{name}", **options)
 
 
-def unnoticed(initial: object, name: str, dtype: tf.DType) -> tf.Variable:
-    """An `internal` variable that does not make the `tf.function` in which it is made trace once more."""
-    with tf.init_scope():
-        return private.resource_variable(initial, trainable=False, name=f"{_INTERNAL}{name}", dtype=dtype)
+def unnoticed() -> contextlib.AbstractContextManager[None]:
+    """A variable that is made in the block does not make the `tf.function` around it trace once more."""
+
+    def create(next_creator: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+        if tf.is_symbolic_tensor(options.get("initial_value")):
+            return next_creator(**options)
+        with tf.init_scope():
+            return private.create_variable(None, **options)
+
+    return tf.variable_creator_scope(create)
 
 
 def is_internal(variable: Variable) -> bool:

@@ -33,8 +33,9 @@ class _Variables:
     """The slice is held in variables, because a user's own `tf.function` is traced once and serves later steps too."""
 
     def __init__(self) -> None:
-        self.slice = variables.unnoticed([1] * len(Slice._fields), "batch_slice", tf.int64)
-        self.draws = variables.unnoticed(0, "draws", tf.int64)
+        with tf.init_scope(), variables.unnoticed():
+            self.slice = variables.internal([1] * len(Slice._fields), "batch_slice", dtype=tf.int64)
+            self.draws = variables.internal(0, "draws", dtype=tf.int64)
 
 
 _variables = functools.cache(_Variables)

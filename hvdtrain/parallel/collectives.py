@@ -39,8 +39,8 @@ class _Tokens(dict[str, tf.Variable]):
 
     def __missing__(self, label: str) -> tf.Variable:
         # An int32 would be kept on the host, out of the reach of a program on a GPU.
-        with tf.init_scope(), tf.device(world.current().device):
-            return self.setdefault(label, variables.unnoticed(0, f"{label}_token", tf.int64))
+        with tf.init_scope(), tf.device(world.current().device), variables.unnoticed():
+            return self.setdefault(label, variables.internal(0, f"{label}_token", dtype=tf.int64))
 
 
 _tokens = _Tokens()

@@ -202,7 +202,7 @@ class Distributor:
             raise InputError(f"{count} gradients were given for {len(variables)} variables; pass one for each")
         # A trial updates nothing, and would keep a copy of each slot before it is cut down.
         if not optimizer.built and not (trial.current() and sharding.is_sharded(optimizer)):
-            with keras.name_scope(optimizer.name, caller=optimizer):
+            with keras.name_scope(optimizer.name, caller=optimizer), step_scope.building():
                 optimizer.build(variables)
             optimizer.built = True
         return variables

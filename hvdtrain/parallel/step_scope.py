@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import keras
 import tensorflow as tf
 
-from hvdtrain.backend import hooks, xla
+from hvdtrain.backend import graphs, hooks, variables, xla
 from hvdtrain.parallel import batch_slice
 from hvdtrain.runtime import differences, source_lines, world
 from hvdtrain.runtime.scoped import assigned
@@ -102,6 +102,22 @@ def _trace_cache_key(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
         if is_active()
         else key
     )
+
+
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    """Surround the building of an optimizer or of metrics, for which TensorFlow would trace the whole step again.
+
+    That is needed only if building changes a variable, which must not happen at every step.
+    """
+    if _thread.step is None or tf.executing_eagerly():
+        yield
+        return
+    scope, graph = _thread.step, graphs.current()
+    first = graph.version
+    with variables.unnoticed():
+        yield
+    scope.needs_retrace |= any(map(graphs.has_effect, graph.get_operations()[first:]))
 
 
 def differs_on_slices(message: str) -> None:

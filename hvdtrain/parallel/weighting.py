@@ -31,7 +31,7 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.backend import graphs
-from hvdtrain.backend.variables import Gradient, unnoticed
+from hvdtrain.backend.variables import Gradient, internal, unnoticed
 from hvdtrain.errors import InputError
 from hvdtrain.parallel import averaged, batch_slice, collectives, float8, step_scope
 from hvdtrain.parallel.batch_slice import Integer, Slice
@@ -58,7 +58,8 @@ def weight() -> tf.Tensor:
 @functools.cache
 def _pending() -> tf.Variable:
     # A variable, because the gradient of a user's `tf.function` is traced once and serves both cases.
-    return unnoticed(1.0, "pending_weight", tf.float32)
+    with tf.init_scope(), unnoticed():
+        return internal(1.0, "pending_weight")
 
 
 def begin_step(part: Slice, call: Integer = 0) -> None:

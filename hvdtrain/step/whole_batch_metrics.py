@@ -96,7 +96,8 @@ class WholeBatchMetrics:
                         stack.enter_context(hooks.UPDATE_METRIC.installed(functools.partial(self._see, metric), metric))
 
             def build(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-                original(*args, **kwargs)
+                with step_scope.building():
+                    original(*args, **kwargs)
                 watch()
 
             stack.enter_context(assigned(self, _added_to=set()))
