@@ -22,7 +22,12 @@ PROMISES = {
         "step/test_self_check.py::test_eager_step_that_differs_stops_and_says_what_differs",
         "step/test_self_check.py::test_check_changes_no_bit_of_the_run_and_no_random_state",
     ],
+    "code that mixes examples gives the one-process result": [
+        "step/test_divided.py::test_code_that_mixes_examples_trains_as_in_one_process",
+        "parallel/partition/test_rules.py::test_value_and_gradients_are_those_of_one_process",
+    ],
     "a one-GPU script runs unchanged, and a tape loop stops": [
+        "scripts/test_gallery.py::test_unchanged_scripts_give_the_result_of_one_rank",
         "cli/test_unchanged_script.py::test_script_computes_prints_and_writes_what_one_process_does",
         "cli/test_unchanged_script.py::test_tasks_of_mpirun_resume_all_calls_and_models_with_the_seed_that_they_drew",
         "cli/test_unchanged_script.py::test_tape_loop_stops_at_its_first_update_and_points_to_loop",

@@ -65,6 +65,10 @@ def distributor_of(optimizer: keras.Optimizer) -> "Distributor | None":
     return owner if isinstance(owner, Distributor) else None
 
 
+def _plain_attributes(optimizer: keras.Optimizer) -> dict[str, object]:
+    return {name: value for name, value in vars(optimizer).items() if isinstance(value, int | float | str | None)}
+
+
 class Distributor:
     """Takes the place of `apply`, `apply_gradients` and `scale_loss` on one optimizer.
 
@@ -182,11 +186,18 @@ class Distributor:
     ) -> None:
         """The step is being traced as one process. Each rank then makes the update from its parts of the gradients."""
         leaves = tf.nest.flatten(more)
+        # The step may change an attribute, such as `weight_decay`, before its next update.
+        settings = [(part, _plain_attributes(part)) for part in parts_of(self._optimizer)]
 
         def apply(summands: recording.Summands, tensors: list[tf.Tensor]) -> None:
             own = [tensors.pop(0) if tf.is_symbolic_tensor(leaf) else leaf for leaf in leaves]
             given = original if more is None else functools.partial(original, more=tf.nest.pack_sequence_as(more, own))
-            with assigned(step_scope.current(), summands=summands):
+            with assigned(step_scope.current(), summands=summands), contextlib.ExitStack() as stack:
+                for part, values in settings:
+                    changed = {
+                        name: value for name, value in values.items() if vars(part).get(name, value) is not value
+                    }
+                    stack.enter_context(assigned(part, **changed))
                 self.reduce_and_apply(given, summands.gradients, variables, None)
 
         grads = [g if g is None or isinstance(g, tf.IndexedSlices) else tf.convert_to_tensor(g) for g in grads]

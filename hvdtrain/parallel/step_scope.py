@@ -37,6 +37,7 @@ class StepScope:
     averaged: list[tf.Tensor] = field(default_factory=list)  # what `average_gradients` has returned
     state_rows: dict[str, int] = field(default_factory=dict)  # by the name of each stateful layer that it has called
     distinct_rows: list[tf.Tensor] = field(default_factory=list)  # in an eager step, those of each distinct lookup
+    has_built: bool = False  # an optimizer or metrics, without TensorFlow's noticing
     needs_retrace: bool = False  # something was used before it was built
     uniform_shapes: bool = True  # if not, each rank may have padded its slice to a length of its own
     differences: list[tuple[str, str | None]] = field(
@@ -117,6 +118,7 @@ def building() -> Iterator[None]:
     first = graph.version
     with variables.unnoticed():
         yield
+    scope.has_built = True
     scope.needs_retrace |= any(map(graphs.has_effect, graph.get_operations()[first:]))
 
 

@@ -19,6 +19,7 @@ from hvdtrain.parallel import recurrent_state, static_shapes, weighting
 from hvdtrain.parallel.batch import Batch, counters_of
 from hvdtrain.parallel.batch_slice import Slice
 from hvdtrain.parallel.compilation import Compilation
+from hvdtrain.parallel.partition import meetings
 from hvdtrain.parallel.step_scope import StepScope
 from hvdtrain.runtime import world
 from hvdtrain.runtime.watch import pace
@@ -284,6 +285,11 @@ class Step:
         convolving = single_example.convolving(lambda: setattr(self, "_convolves", True), in_3d=is_single)
         with step_hooks.step_context(self._terms) as scope, convolving:
             result = self._states.observe(lambda: function(batch)) if self._states else function(batch)
+        if scope.has_built and not scope.needs_retrace:
+            # Keras drops such a trace, and with it what the user's code assigns only in its first call.
+            scope.needs_retrace = bool(
+                meetings.in_users_code(list(filter(graphs.has_effect, graphs.current().get_operations())))
+            )
         self.scope = scope
         self._state_rows |= scope.state_rows
         self.optimizers = list({id(o): o for o in self.optimizers + scope.optimizers}.values())

@@ -67,6 +67,26 @@ def sharpness_aware(model, x, y):
     return {}
 
 
+def decays_once(model, x, y):
+    for decay in (0.5, None):
+        model.optimizer.weight_decay = decay
+        step_with(lambda model, x, y: tf.reduce_mean((model(x) - y) ** 2))(model, x, y)
+    return {}
+
+
+class SetsItselfUp(layers.Layer):
+    """Keras drops its first trace, so the assignment never runs."""
+
+    def build(self, shape):
+        self.scale, self.is_new = self.add_weight((), "ones", trainable=False), True
+
+    def call(self, h, training=False):
+        if training and self.is_new:
+            self.scale.assign(ops.std(h))
+            self.is_new = False
+        return h / self.scale
+
+
 class Deviation(layers.Layer):
     def call(self, h):
         return h + ops.mean(ops.std(h, axis=0))
@@ -106,6 +126,8 @@ MODELS = {
     "rmse": lambda **how: compiled(mlp(), loss=lambda y, p: ops.sqrt(ops.mean((p - y) ** 2)), **how),
     "contrastive": lambda **how: stepping(step_with(contrastive), **how),
     "penalty": lambda **how: stepping(step_with(penalised), slowly(), [layers.BatchNormalization(epsilon=0.1)], **how),
+    "attribute of the optimizer": lambda **how: stepping(decays_once, **how),
+    "first call": lambda **how: compiled(mlp(1, SetsItselfUp()), **how),
     "deviation": lambda **how: compiled(mlp(1, Deviation()), **how),
     "moving centre": lambda **how: compiled(mlp(1, Centred()), **how),
     "clipped by hand": lambda **how: stepping(

@@ -106,8 +106,7 @@ def test_first_trace_serves_full_ragged_and_empty_slices(ranks):
         hvdtrain.fit(model, *regression(), batch_size=11, epochs=2, verbose=0)
         return first, len(traces)
 
-    # TensorFlow runs the code twice for a trace that makes variables.
-    assert ranks.run(train) == [(2, 2)] * 3
+    assert ranks.run(train) == [(1, 1)] * 3
 
 
 @on(3)

@@ -50,7 +50,7 @@ class OnSlices(WithoutGathering):
             return None
         if op.type.endswith("PartitionedCall") and any(value.layout != WHOLE for value in values):
             inner = OnSlices(graphs.functions_in(op)[0], values)
-            self.meetings += [op] * bool(_in_users_code(inner.meetings))
+            self.meetings += [op] * bool(in_users_code(inner.meetings))
             return Placement([v.layout for v in values], [inner.value(output).layout for output in inner.graph.outputs])
         placement = None if graphs.functions_in(op) else super()._place(op, values)
         parts = [value.layout for value in values if isinstance(value.layout, Partial)]
@@ -93,7 +93,7 @@ def _works_along_rows(op: tf.Operation, values: Sequence[Value]) -> bool:
     return split.axis in [axis % rank for axis in tf.nest.flatten(axes)]
 
 
-def _in_users_code(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
+def in_users_code(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
     """Without those that Keras's losses, metrics and optimizers have made, which hvdtrain sees to."""
 
     def is_users(op: tf.Operation) -> bool:
@@ -109,7 +109,7 @@ def find(graph: tf.Graph, *, only_if_stored: bool = True) -> list[str]:
     stored = graphs.leading_to(plan.operations, [op for op in plan.effects if graphs.takes_resource(op)])
     # The gradient of a mean does not use its value.
     matter = [op for op in plan.meetings if op in stored or op.type == "Mean" or not only_if_stored]
-    return list(dict.fromkeys(source_lines.innermost(op.traceback) or op.name for op in _in_users_code(matter)))[:1]
+    return list(dict.fromkeys(source_lines.innermost(op.traceback) or op.name for op in in_users_code(matter)))[:1]
 
 
 def is_sum(term: tf.Tensor) -> bool:
