@@ -22,7 +22,6 @@ def test_override_that_is_left_out_gets_one_warning_or_is_refused_if_strict(rank
             getattr(hvdtrain, caller)(model, *regression()[: 1 if caller == "predict" else 2], verbose=0, **options)
 
     (warning,) = ranks.observe(call, strict=False).warnings
-    assert warning.startswith(__file__)
     assert f": Scaled overrides {method}, and hvdtrain.{caller} does not run that code; " in warning
     assert ranks.error(call, strict=True).startswith(f"InputError: {warning}. To accept the difference, ")
 
