@@ -84,11 +84,11 @@ def _parser() -> flags.Parser:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    request = None if scripts.is_one_task(arguments) else launching.read(arguments)
     program = launchers.program_of(_program(arguments))
     variables = scripts.variables(arguments, program)
-    if scripts.is_one_task(arguments):
+    if request is None:
         return scripts.run_here(arguments, program, variables)
-    request = launching.read(arguments)
     if not arguments.dry_run:
         environment.give({"HVDTRAIN_DRAWN_SEED": str(secrets.randbits(32)), **variables})
         request.run(program)

@@ -22,23 +22,27 @@ _PHOTOS_PER_RANK = 32
 
 
 class Detector(keras.Model):
-    """Maps a batch of one photo to its detections as JSON. The masks are pasted here, so ranks share that work."""
+    """Maps each photo to its detections as JSON. The masks are pasted here, so ranks share that work."""
 
     def __init__(self, network: MaskRcnn) -> None:
         super().__init__()
         self._network, self.model, self.built, self.jit_compile = network, network.model, True, False
 
     def predict_step(self, data: dict[str, tf.Tensor]) -> tf.Tensor:
-        network, size = self._network, data["size"][0]
-        pyramid, scores = network.pyramid(data["image"])
+        return tf.map_fn(self._detect, data, parallel_iterations=1, fn_output_signature=tf.TensorSpec([], tf.string))
+
+    @tf.autograph.experimental.do_not_convert
+    def _detect(self, photo: dict[str, tf.Tensor]) -> tf.Tensor:
+        network, size = self._network, photo["size"]
+        pyramid, scores = network.pyramid(photo["image"][None])
         proposed = rpn.propose(scores, size[None], network.settings.proposals // 2)
         proposals = proposed.boxes[0][proposed.is_used[0]]
         outputs = [output[:-1] for output in network.classify(pyramid, *_with_dummy_region(proposals))]
         found, scores, labels = box_head.detect(outputs, proposals, size)
         masks = tf.sigmoid(network.mask_logits(pyramid, *_with_dummy_region(found), tf.pad(labels, [[0, 1]]))[:-1])
-        given = [found, scores, labels, masks, size, data["original"][0]]
+        given = [found, scores, labels, masks, size, photo["original"]]
         return tf.reshape(
-            tf.numpy_function(lambda *arrays: json.dumps(results.describe(*arrays)), given, tf.string), [1]
+            tf.numpy_function(lambda *arrays: json.dumps(results.describe(*arrays)), given, tf.string), []
         )
 
 
