@@ -111,7 +111,9 @@ def test_stopped_run_resumes(ranks, one_rank, folder, trained, tmp_path):
 def test_evaluate_scores_each_image_once_on_any_number_of_ranks(job_of, trained, tmp_path):
     def evaluate(size):
         flags = ["--run-dir", trained, "--split", "train2017", "--output", tmp_path / "found.json"]
-        printed = "".join(job_of(size).observe(commands.run, "maskrcnn", "evaluate", *flags).printed)
+        reply = job_of(size).observe(commands.run, "maskrcnn", "evaluate", *flags)
+        printed = "".join(reply.printed)
+        assert not any("for the whole batch" in warning for warning in reply.warnings)
         assert (printed.count("Average Precision"), printed.count("Average Recall")) == (12, 12)
         return json.loads((tmp_path / "found.json").read_text())
 
