@@ -220,7 +220,19 @@ def test_value_and_gradients_are_those_of_one_process(ranks, name):
     assert name in MAY_GATHER or not gathered[0]
 
 
-NOT_FOR_XLA = ("chosen", "mean of chosen", "mean of none", "where", "unique", "text", "numpy", "mapped", "resized")
+# XLA cannot compile the gradient of the branch for a single row, in plain TensorFlow either.
+NOT_FOR_XLA = (
+    "branch",
+    "chosen",
+    "mean of chosen",
+    "mean of none",
+    "where",
+    "unique",
+    "text",
+    "numpy",
+    "mapped",
+    "resized",
+)
 WITH_XLA = ("masked mean", "pairs", "halves", "reversed")
 
 
